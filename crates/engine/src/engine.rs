@@ -1,0 +1,247 @@
+//! Sequences and steps, and the moving of memory between KV, scratch and weights.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use siskin_model::{LocalFolder, Spec, Storage, UnitId};
+use siskin_pager::{Pool, Readers};
+
+use crate::dense::DenseWeights;
+use crate::forward::Forward;
+use crate::plan::extents;
+use crate::step::frequencies;
+use crate::{Backend, Error, LOGIT_ROWS, Phase, Plan, Result, Segment, Step};
+
+/// Tokens to append to a sequence.
+#[derive(Clone, Copy)]
+pub struct Feed<'a> {
+    pub sequence: usize,
+    pub tokens: &'a [u32],
+}
+
+/// Totals since the engine was loaded.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Statistics {
+    pub expert_hits: u64,
+    pub expert_misses: u64,
+    pub read_bytes: u64,
+    pub stalled: Duration,
+}
+
+/// An [`Engine`] on any back end.
+pub trait Runner: Send {
+    /// Starts a step of one to [`Plan::chunk`] rows, at most one feed for each sequence.
+    /// A sequence whose last step was left unfinished must be rewound first.
+    fn begin(&mut self, phase: Phase, feeds: &[Feed]) -> Result<()>;
+
+    /// Runs the step's next layer, and tells whether more remain.
+    fn advance(&mut self) -> Result<bool>;
+
+    /// The logits of up to [`LOGIT_ROWS`] rows of the finished step.
+    fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]>;
+
+    /// The tokens whose keys and values a sequence holds.
+    fn tokens(&self, sequence: usize) -> &[u32];
+
+    /// Keeps `length` tokens, or none if a ring has overwritten what they need. Returns how many.
+    fn rewind(&mut self, sequence: usize, length: usize) -> Result<usize>;
+
+    /// Reads as many experts as there are slots for.
+    fn warm(&mut self) -> Result<()>;
+
+    fn statistics(&self) -> Statistics;
+
+    /// Whether reads bypass the page cache.
+    fn reads_directly(&self) -> bool;
+
+    /// Runs a whole step.
+    fn step(&mut self, phase: Phase, feeds: &[Feed]) -> Result<()> {
+        self.begin(phase, feeds)?;
+        while self.advance()? {}
+        Ok(())
+    }
+}
+
+#[derive(Clone, Default)]
+struct Sequence {
+    tokens: Vec<u32>,
+    /// Exceeds `tokens` while a step is unfinished.
+    written: usize,
+    /// The positions that the cache has taken memory for.
+    touched: usize,
+}
+
+pub struct Engine<B: Backend> {
+    forward: Forward<B>,
+    plan: Plan,
+    sequences: Vec<Sequence>,
+    frequencies: Vec<Vec<f32>>,
+    /// The current step, and its next layer.
+    step: Option<(Step, usize)>,
+    direct: bool,
+}
+
+impl<B: Backend> Engine<B> {
+    /// Allocates what the plan allows, and reads the dense weights.
+    pub fn load(
+        spec: Arc<Spec>,
+        storage: &Storage,
+        folder: &LocalFolder,
+        mut backend: B,
+        plan: Plan,
+    ) -> Result<Self> {
+        let vectors = storage.read_vectors(folder)?;
+        let frequencies = spec.ropes.iter().map(|rope| frequencies(rope, &vectors)).collect();
+        let scales = spec.layers.iter().map(|layer| layer.router.expert_scales);
+        let expert_scales = scales.map(|id| Some(vectors[id?.0].clone())).collect();
+        backend.prepare(vectors, plan.chunk)?;
+        let caches = (0..plan.sequences).map(|_| backend.cache(plan.context));
+        let caches = caches.collect::<Result<_>>()?;
+
+        let (roomiest, tightest) = (plan.during(&backend, 0, 1), plan.prefilling(&backend));
+        let homes: Vec<_> =
+            plan.dense[..roomiest.resident_units].iter().map(|unit| unit.1).collect();
+        let homes = backend.slots(&homes, homes.len())?;
+        let stream = vec![plan.stream_slot_bytes; tightest.stream_slots];
+        let stream = backend.slots(&stream, stream.len())?;
+        let experts = vec![plan.expert_slot_bytes; roomiest.expert_slots];
+        let experts = backend.slots(&experts, plan.least_expert_slots)?;
+
+        let paths: Vec<PathBuf> = storage.files.iter().map(|name| folder.0.join(name)).collect();
+        let units = (0..storage.units.len()).map(|unit| extents(storage, UnitId(unit))).collect();
+        let readers = Readers::start(&paths, units, true)?;
+        let mut dense = DenseWeights::new(&plan, &readers, homes, stream);
+        dense.fill()?;
+        Ok(Self {
+            direct: readers.is_direct(),
+            forward: Forward {
+                spec,
+                backend,
+                caches,
+                dense,
+                experts: Pool::new(readers, experts),
+                expert_scales,
+            },
+            sequences: vec![Sequence::default(); plan.sequences],
+            plan,
+            frequencies,
+            step: None,
+        })
+    }
+
+    fn check(&self, Feed { sequence, tokens }: Feed) -> Result<()> {
+        let (held, context) = (&self.sequences[sequence], self.plan.context);
+        assert_eq!(held.written, held.tokens.len(), "the sequence was rewound");
+        if held.written + tokens.len() > context {
+            return Err(Error::ContextFull { tokens: held.written + tokens.len(), context });
+        }
+        let vocabulary = self.forward.spec.vocabulary;
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(&token) => Err(Error::UnknownToken { token, vocabulary }),
+            None => Ok(()),
+        }
+    }
+
+    /// Frees before it allocates, so that the total never passes the budget.
+    fn make_room(&mut self, step: &Step) -> Result<()> {
+        let Forward { backend, dense, experts, .. } = &mut self.forward;
+        let kv = self.sequences.iter().map(|sequence| backend.cache_bytes(sequence.touched)).sum();
+        let division = self.plan.during(backend, kv, step.rows());
+        experts.resize(division.expert_slots);
+        dense.resize(&division);
+        backend.begin(step)?;
+        dense.fill()
+    }
+}
+
+impl<B: Backend> Runner for Engine<B> {
+    fn begin(&mut self, phase: Phase, feeds: &[Feed]) -> Result<()> {
+        self.step = None;
+        feeds.iter().try_for_each(|&feed| self.check(feed))?;
+        let (mut tokens, mut segments) = (Vec::new(), Vec::new());
+        for feed in feeds {
+            let sequence = &mut self.sequences[feed.sequence];
+            let rows = tokens.len()..tokens.len() + feed.tokens.len();
+            segments.push(Segment {
+                sequence: feed.sequence,
+                rows,
+                first_position: sequence.written,
+            });
+            tokens.extend(feed.tokens);
+            sequence.written += feed.tokens.len();
+            sequence.touched = sequence.touched.max(sequence.written);
+        }
+        assert!((1..=self.plan.chunk).contains(&tokens.len()), "the step fits the plan");
+
+        let step = Step::new(phase, tokens, segments, &self.frequencies);
+        self.make_room(&step)?;
+        self.forward.embed(&step)?;
+        self.step = Some((step, 0));
+        Ok(())
+    }
+
+    fn advance(&mut self) -> Result<bool> {
+        let (step, layer) = self.step.take().expect("a step has begun");
+        self.forward.layer(layer, &step)?;
+        if layer + 1 < self.forward.spec.layers.len() {
+            self.step = Some((step, layer + 1));
+            return Ok(true);
+        }
+        for segment in step.segments {
+            self.sequences[segment.sequence].tokens.extend(&step.tokens[segment.rows]);
+        }
+        Ok(false)
+    }
+
+    fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {
+        assert!(self.step.is_none() && rows.len() <= LOGIT_ROWS);
+        let logits = self.forward.logits(rows)?;
+        let finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
+        if finite { Ok(logits) } else { Err(Error::NotFinite) }
+    }
+
+    fn tokens(&self, sequence: usize) -> &[u32] {
+        &self.sequences[sequence].tokens
+    }
+
+    fn rewind(&mut self, index: usize, length: usize) -> Result<usize> {
+        self.step = None;
+        let Forward { spec, backend, caches, .. } = &mut self.forward;
+        let sequence = &mut self.sequences[index];
+        let length = length.min(sequence.tokens.len());
+        let mut windows = spec.layers.iter().filter_map(|layer| layer.attention.window);
+        let intact = sequence.written == length || windows.all(|window| sequence.written <= window);
+        sequence.written = if intact { length } else { 0 };
+        sequence.tokens.truncate(sequence.written);
+        if sequence.written == 0 && sequence.touched > 0 && backend.is_elastic() {
+            caches[index] = backend.cache(self.plan.context)?;
+            sequence.touched = 0;
+        }
+        Ok(sequence.written)
+    }
+
+    fn warm(&mut self) -> Result<()> {
+        let Forward { spec, experts, .. } = &mut self.forward;
+        let turns = 0..spec.most(|layer| layer.experts.units.len());
+        let evenly = turns.flat_map(|expert| {
+            spec.layers.iter().filter_map(move |layer| Some(layer.experts.units.get(expert)?.0))
+        });
+        Ok(experts.fill(evenly)?)
+    }
+
+    fn statistics(&self) -> Statistics {
+        let experts = self.forward.experts.traffic();
+        let [homes, stream] = self.forward.dense.traffic();
+        Statistics {
+            expert_hits: experts.hits,
+            expert_misses: experts.misses,
+            read_bytes: experts.read_bytes + homes.read_bytes + stream.read_bytes,
+            stalled: experts.stalled + homes.stalled + stream.stalled,
+        }
+    }
+
+    fn reads_directly(&self) -> bool {
+        self.direct
+    }
+}

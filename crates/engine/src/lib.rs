@@ -1,0 +1,18 @@
+//! Runs a model's spec on any back end, inside a memory budget.
+
+mod backend;
+mod dense;
+mod engine;
+mod error;
+mod forward;
+mod plan;
+mod routing;
+mod sampler;
+mod step;
+
+pub use backend::{Backend, ExpertWork, Footprint, LOGIT_ROWS, staged_rows};
+pub use engine::{Engine, Feed, Runner, Statistics};
+pub use error::{Error, Result};
+pub use plan::{Breakdown, Plan, Request};
+pub use sampler::{Sampler, Sampling, log_sum_exp, most_likely};
+pub use step::{Phase, Segment, Step};

@@ -1,0 +1,272 @@
+//! Divides the budget by arithmetic, before anything is allocated.
+
+use siskin_model::{Spec, Storage, UnitId};
+use siskin_pager::Extent;
+
+use crate::step::capacity_for;
+use crate::{Error, Footprint, LOGIT_ROWS, Result};
+
+/// The program's code and stacks, the model's tables, and the heap's slack.
+const PROGRAM_BYTES: u64 = 28 << 20;
+const DEFAULT_CONTEXT: usize = 4096;
+/// Prefill chunks are powers of two in this range. Each may read every expert once.
+const CHUNKS: [usize; 2] = [64, 4096];
+/// Dense units in flight when they are streamed: this layer's two, and the next layer's first.
+const STREAM_SLOTS: usize = 3;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub budget: u64,
+    /// By default 4,096 tokens, or more if that costs little.
+    pub context: Option<usize>,
+    /// The sequences that can be open at once, each with a whole context.
+    pub sequences: usize,
+    /// What the caller holds besides the engine, such as the tokenizer.
+    pub text_bytes: u64,
+}
+
+/// Where the budget goes at one moment, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Breakdown {
+    pub program: u64,
+    pub text: u64,
+    pub kv: u64,
+    pub scratch: u64,
+    pub dense: u64,
+    /// The slots through which the other dense weights pass.
+    pub stream: u64,
+    pub experts: u64,
+    /// Dense units that stay in memory, counted in the plan's order.
+    pub resident_units: usize,
+    pub stream_slots: usize,
+    pub expert_slots: usize,
+}
+
+impl Breakdown {
+    pub fn weights(&self) -> u64 {
+        self.dense + self.stream + self.experts
+    }
+
+    pub fn total(&self) -> u64 {
+        self.program + self.text + self.kv + self.scratch + self.weights()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub budget: u64,
+    pub context: usize,
+    pub sequences: usize,
+    /// The most rows in a step.
+    pub chunk: usize,
+    pub expert_count: usize,
+    pub expert_slot_bytes: usize,
+    /// Dense units with their slots' sizes. The last are the first to be streamed.
+    pub(crate) dense: Vec<(UnitId, usize)>,
+    pub(crate) stream_slot_bytes: usize,
+    pub(crate) least_expert_slots: usize,
+    /// Routers come first in `dense`, and are never streamed.
+    routers: usize,
+    program_bytes: u64,
+    text_bytes: u64,
+    /// What the engine itself holds for each row of a step.
+    row_bytes: u64,
+}
+
+impl Plan {
+    pub fn new(
+        spec: &Spec,
+        storage: &Storage,
+        device: &dyn Footprint,
+        request: Request,
+    ) -> Result<Self> {
+        let context = request.context.unwrap_or(DEFAULT_CONTEXT.min(spec.max_context));
+        if !(1..=spec.max_context).contains(&context) {
+            return Err(Error::BadContext { context, limit: spec.max_context });
+        }
+        let mut plan = Self::smallest(spec, storage, device, request, context);
+        let least = plan.least(device);
+        if least.total() + page_table_bytes(plan.budget) > plan.budget {
+            let shorter = Self { context: 1, ..plan.clone() }.least(device);
+            return Err(Error::BudgetTooSmall {
+                budget: plan.budget,
+                context,
+                least: Box::new(with_page_tables(least)),
+                shorter_fits: with_page_tables(shorter).total() <= plan.budget,
+            });
+        }
+        if request.context.is_none() {
+            plan.grow_context(spec.max_context, device);
+        }
+        plan.grow_chunk(device);
+        Ok(plan)
+    }
+
+    fn smallest(
+        spec: &Spec,
+        storage: &Storage,
+        device: &dyn Footprint,
+        request: Request,
+        context: usize,
+    ) -> Self {
+        let size = |unit: UnitId| device.slot_bytes(&extents(storage, unit));
+        let dense: Vec<_> = dense_order(spec).into_iter().map(|unit| (unit, size(unit))).collect();
+        let routers = spec.layers.len();
+        let experts = || spec.layers.iter().flat_map(|layer| &layer.experts.units);
+        // The sampler's candidates take as much as three rows of logits.
+        let logits = (LOGIT_ROWS + 3) * spec.vocabulary * 4;
+        let rotations: usize = spec.ropes.iter().map(|rope| rope.pairs * 8).sum();
+        let top = spec.most(|layer| layer.router.top);
+        Self {
+            budget: request.budget,
+            context,
+            sequences: request.sequences,
+            chunk: CHUNKS[0],
+            expert_count: experts().count(),
+            expert_slot_bytes: experts().map(|&unit| size(unit)).max().unwrap_or(1),
+            stream_slot_bytes: dense[routers..].iter().map(|unit| unit.1).max().unwrap_or(0),
+            dense,
+            least_expert_slots: top,
+            routers,
+            program_bytes: PROGRAM_BYTES
+                + device.overhead_bytes()
+                + 2 * storage.vector_bytes()
+                + logits as u64,
+            text_bytes: request.text_bytes,
+            row_bytes: (rotations + 32 * top) as u64,
+        }
+    }
+
+    /// Doubles the context while that takes at most a quarter of the memory for experts, or
+    /// memory that they have no use for.
+    fn grow_context(&mut self, limit: usize, device: &dyn Footprint) {
+        let first = self.decoding(device);
+        while self.context < limit {
+            let longer = Self { context: limit.min(2 * self.context), ..self.clone() };
+            let with = longer.divide(device, longer.kv_bytes(device), self.chunk);
+            if with.total() > self.budget
+                || with.resident_units < self.dense.len()
+                || 4 * with.expert_slots < 3 * first.expert_slots
+            {
+                return;
+            }
+            *self = longer;
+        }
+    }
+
+    /// Doubles the chunk while it fits. Scratch that cannot be lent back gets a small share.
+    fn grow_chunk(&mut self, device: &dyn Footprint) {
+        while self.chunk < CHUNKS[1].min(self.context * self.sequences) {
+            let chunk = 2 * self.chunk;
+            let with = self.divide(device, self.kv_bytes(device), chunk);
+            let share = if device.is_elastic() { 4 } else { 16 };
+            if chunk > device.max_capacity()
+                || with.total() > self.budget
+                || with.scratch > self.budget / share
+            {
+                return;
+            }
+            self.chunk = chunk;
+        }
+    }
+
+    /// The division while decoding at the end of the context.
+    pub fn decoding(&self, device: &dyn Footprint) -> Breakdown {
+        self.during(device, self.kv_bytes(device), 1)
+    }
+
+    /// The division during the largest prefill, at the end of the context.
+    pub fn prefilling(&self, device: &dyn Footprint) -> Breakdown {
+        self.during(device, self.kv_bytes(device), self.chunk)
+    }
+
+    /// The least budget that runs this context.
+    pub fn least_budget(&self, device: &dyn Footprint) -> u64 {
+        with_page_tables(Self { chunk: CHUNKS[0], ..self.clone() }.least(device)).total()
+    }
+
+    pub fn dense_bytes(&self) -> u64 {
+        self.bytes_of(self.dense.len())
+    }
+
+    /// The division during a step of `rows`, while the caches take `kv` bytes.
+    pub(crate) fn during(&self, device: &dyn Footprint, kv: u64, rows: usize) -> Breakdown {
+        match device.is_elastic() {
+            true => self.divide(device, kv, capacity_for(rows)),
+            false => self.divide(device, self.kv_bytes(device), self.chunk),
+        }
+    }
+
+    fn least(&self, device: &dyn Footprint) -> Breakdown {
+        Self { budget: 0, ..self.clone() }.divide(device, self.kv_bytes(device), self.chunk)
+    }
+
+    /// Keeps the dense weights first, since each of their bytes is used for every token, and
+    /// gives the rest to experts. Exceeds the budget if even the least does not fit.
+    fn divide(&self, device: &dyn Footprint, kv: u64, capacity: usize) -> Breakdown {
+        let mut parts = Breakdown {
+            program: self.program_bytes + page_table_bytes(self.budget),
+            text: self.text_bytes,
+            kv,
+            scratch: device.scratch_bytes(capacity) + capacity as u64 * self.row_bytes,
+            resident_units: self.dense.len(),
+            dense: self.dense_bytes(),
+            experts: (self.least_expert_slots * self.expert_slot_bytes) as u64,
+            ..Breakdown::default()
+        };
+        let stream = (STREAM_SLOTS * self.stream_slot_bytes) as u64;
+        if parts.total() > self.budget && self.bytes_of(self.routers) + stream < parts.dense {
+            (parts.stream, parts.stream_slots) = (stream, STREAM_SLOTS);
+            while parts.total() > self.budget && parts.resident_units > self.routers {
+                parts.resident_units -= 1;
+                parts.dense -= self.dense[parts.resident_units].1 as u64;
+            }
+        }
+        let spare = self.budget.saturating_sub(parts.total()) / self.expert_slot_bytes as u64;
+        parts.expert_slots = (self.least_expert_slots + spare as usize).min(self.expert_count);
+        parts.experts = (parts.expert_slots * self.expert_slot_bytes) as u64;
+        parts
+    }
+
+    fn kv_bytes(&self, device: &dyn Footprint) -> u64 {
+        self.sequences as u64 * device.cache_bytes(self.context)
+    }
+
+    fn bytes_of(&self, units: usize) -> u64 {
+        self.dense[..units].iter().map(|unit| unit.1 as u64).sum()
+    }
+}
+
+/// The kernel charges a process eight bytes for each page that it maps.
+fn page_table_bytes(budget: u64) -> u64 {
+    budget / 512
+}
+
+/// Adds the page tables of the budget, in whole MiB, that just holds these parts.
+fn with_page_tables(mut parts: Breakdown) -> Breakdown {
+    let budget = (parts.total() + parts.total() / 511 + 1).next_multiple_of(1 << 20);
+    parts.program += budget - parts.total();
+    parts
+}
+
+/// Dense MLPs are streamed before attention and the head: their reads are small, and fill the
+/// time in which the disk would wait for a router. An embedding of its own is hardly read.
+fn dense_order(spec: &Spec) -> Vec<UnitId> {
+    let layers = || spec.layers.iter();
+    let mut units: Vec<_> = layers().map(|layer| layer.router.unit).collect();
+    units.extend(layers().map(|layer| layer.attention.unit));
+    units.extend(spec.head.slabs.iter().map(|slab| slab.unit));
+    units.extend(layers().filter_map(|layer| Some(layer.dense.as_ref()?.unit)));
+    let untied = spec.embedding.iter().filter(|slab| !units.contains(&slab.unit));
+    let untied: Vec<_> = untied.map(|slab| slab.unit).collect();
+    [units, untied].concat()
+}
+
+pub(crate) fn extents(storage: &Storage, unit: UnitId) -> Vec<Extent> {
+    let convert = |piece: &siskin_model::Extent| Extent {
+        file: piece.file,
+        offset: piece.offset,
+        length: piece.length as usize,
+    };
+    storage.units[unit.0].iter().map(convert).collect()
+}

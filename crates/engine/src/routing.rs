@@ -1,0 +1,76 @@
+use std::ops::Range;
+
+use siskin_model::Router;
+
+/// The experts that a step's rows chose in one layer, in ascending order.
+///
+/// Every row's experts are summed in this order, whenever they arrive from the disk.
+pub struct Routing {
+    pub groups: Vec<Group>,
+    /// The row of each choice.
+    pub rows: Vec<u32>,
+    /// The weight of each choice in its row's sum.
+    pub shares: Vec<f32>,
+}
+
+pub struct Group {
+    pub expert: usize,
+    /// Its part of [`Routing::rows`] and [`Routing::shares`].
+    pub choices: Range<usize>,
+}
+
+impl Routing {
+    pub fn new(router: &Router, expert_scales: Option<&[f32]>, logits: &[f32]) -> Self {
+        let mut choices = Vec::with_capacity(logits.len() / router.matrix.rows * router.top);
+        for (row, logits) in logits.chunks_exact(router.matrix.rows).enumerate() {
+            let chosen = largest(logits, router.top);
+            let weight =
+                |expert: usize| ((logits[expert] - logits[chosen[0]]) * router.scale).exp();
+            let total: f32 = chosen.iter().map(|&expert| weight(expert)).sum();
+            choices.extend(chosen.iter().map(|&expert| {
+                let scale = expert_scales.map_or(1.0, |scales| scales[expert]);
+                (expert, row as u32, weight(expert) / total * scale)
+            }));
+        }
+        choices.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
+
+        let mut end = 0;
+        let groups = choices.chunk_by(|a, b| a.0 == b.0).map(|group| {
+            end += group.len();
+            Group { expert: group[0].0, choices: end - group.len()..end }
+        });
+        Self {
+            groups: groups.collect(),
+            rows: choices.iter().map(|choice| choice.1).collect(),
+            shares: choices.iter().map(|choice| choice.2).collect(),
+        }
+    }
+
+    /// Cuts the groups into runs of at most `staged` choices. Within one, any order will do.
+    pub fn waves(&self, staged: usize) -> impl Iterator<Item = Range<usize>> {
+        let mut start = 0;
+        std::iter::from_fn(move || {
+            let limit = self.groups.get(start)?.choices.start + staged;
+            let wave = start..self.groups.partition_point(|group| group.choices.end <= limit);
+            start = wave.end;
+            Some(wave)
+        })
+    }
+
+    /// The choices of a run of groups.
+    pub fn choices(&self, groups: &Range<usize>) -> Range<usize> {
+        self.groups[groups.start].choices.start..self.groups[groups.end - 1].choices.end
+    }
+}
+
+/// The indices of the `count` largest values, largest first. Ties go to the lower index.
+pub fn largest(values: &[f32], count: usize) -> Vec<usize> {
+    let mut best: Vec<usize> = Vec::with_capacity(count + 1);
+    for (index, &value) in values.iter().enumerate() {
+        if best.len() < count || value > values[best[count - 1]] {
+            best.insert(best.partition_point(|&other| values[other] >= value), index);
+            best.truncate(count);
+        }
+    }
+    best
+}

@@ -1,0 +1,194 @@
+//! Chooses the next token, in time linear in the vocabulary.
+
+/// The filters apply in the order of the fields, to the model's own distribution. Temperature
+/// then shapes only the draw among the tokens that are left.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sampling {
+    /// Divides the positive logits of tokens in the context, and multiplies the negative ones.
+    pub repeat_penalty: f32,
+    /// Keeps the fewest tokens whose probabilities reach this.
+    pub top_p: f32,
+    /// Zero keeps all.
+    pub top_k: usize,
+    /// Drops tokens less likely than this share of the most likely one.
+    pub min_p: f32,
+    /// Zero takes the most likely token.
+    pub temperature: f32,
+}
+
+impl Sampling {
+    pub const GREEDY: Self =
+        Self { repeat_penalty: 1.0, top_p: 1.0, top_k: 0, min_p: 0.0, temperature: 0.0 };
+}
+
+pub struct Sampler {
+    settings: Sampling,
+    random: fastrand::Rng,
+    /// Tokens with their probabilities relative to the most likely one.
+    candidates: Vec<(u32, f32)>,
+}
+
+impl Sampler {
+    pub fn new(settings: Sampling, seed: u64) -> Self {
+        Self { settings, random: fastrand::Rng::with_seed(seed), candidates: Vec::new() }
+    }
+
+    pub fn sample(&mut self, logits: &mut [f32], context: &[u32]) -> u32 {
+        penalise(logits, context, self.settings.repeat_penalty);
+        let best = most_likely(logits);
+        if self.settings.temperature == 0.0 {
+            return best;
+        }
+        let peak = logits[best as usize];
+        self.filter(logits, peak);
+
+        let mut total = 0.0;
+        for (token, weight) in &mut self.candidates {
+            *weight = ((logits[*token as usize] - peak) / self.settings.temperature).exp();
+            total += f64::from(*weight);
+        }
+        let mut left = self.random.f64() * total;
+        let drawn = self.candidates.iter().find(|(_, weight)| {
+            left -= f64::from(*weight);
+            left < 0.0
+        });
+        drawn.map_or(best, |candidate| candidate.0)
+    }
+
+    /// Each filter keeps a run of the most likely tokens, so the cheap ones can go first as long
+    /// as top-p measures against the whole distribution.
+    fn filter(&mut self, logits: &[f32], peak: f32) {
+        let Sampling { top_p, top_k, min_p, .. } = self.settings;
+        let candidates = &mut self.candidates;
+        candidates.clear();
+        candidates.extend((0..).zip(logits.iter().map(|logit| (logit - peak).exp())));
+        let mut needed = f64::from(top_p) * mass(candidates);
+
+        candidates.retain(|&(_, probability)| probability >= min_p);
+        if (1..candidates.len()).contains(&top_k) {
+            bring_forward(candidates, top_k);
+            candidates.truncate(top_k);
+        }
+        if top_p < 1.0 {
+            // Bisects for the cut. Tokens before `kept` fall short; those up to `end` suffice.
+            let (mut kept, mut end) = (0, candidates.len());
+            while end - kept > 1 {
+                let half = (end - kept) / 2;
+                bring_forward(&mut candidates[kept..end], half);
+                match mass(&candidates[kept..kept + half]) {
+                    enough if enough >= needed => end = kept + half,
+                    short => (kept, needed) = (kept + half, needed - short),
+                }
+            }
+            candidates.truncate(end);
+        }
+    }
+}
+
+fn mass(candidates: &[(u32, f32)]) -> f64 {
+    candidates.iter().map(|candidate| f64::from(candidate.1)).sum()
+}
+
+/// Moves the `count` most likely candidates to the front, in any order.
+fn bring_forward(candidates: &mut [(u32, f32)], count: usize) {
+    candidates.select_nth_unstable_by(count, |a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+}
+
+fn penalise(logits: &mut [f32], context: &[u32], penalty: f32) {
+    if penalty == 1.0 {
+        return;
+    }
+    let mut seen = vec![false; logits.len()];
+    for token in context.iter().map(|&token| token as usize) {
+        if !std::mem::replace(&mut seen[token], true) {
+            let logit = logits[token];
+            let penalised = if logit > 0.0 { logit / penalty } else { logit * penalty };
+            logits[token] = penalised.clamp(f32::MIN, f32::MAX);
+        }
+    }
+}
+
+/// The first token with the largest logit.
+pub fn most_likely(logits: &[f32]) -> u32 {
+    let peak = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    logits.iter().position(|&logit| logit == peak).unwrap_or(0) as u32
+}
+
+/// What to subtract from a logit to get its log-probability.
+pub fn log_sum_exp(logits: &[f32]) -> f64 {
+    let peak = logits[most_likely(logits) as usize];
+    f64::from(peak) + logits.iter().map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const WARM: Sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
+
+    /// The filters as they are defined: by a full sort, one after another.
+    fn survivors(logits: &[f32], settings: Sampling) -> Vec<u32> {
+        let total = log_sum_exp(logits);
+        let probability = |token: u32| (f64::from(logits[token as usize]) - total).exp();
+        let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
+        tokens.sort_by(|&a, &b| probability(b).total_cmp(&probability(a)));
+        let mut sum = 0.0;
+        let short = tokens.iter().take_while(|&&token| {
+            sum += probability(token);
+            sum < f64::from(settings.top_p) || settings.top_p == 1.0
+        });
+        tokens.truncate(short.count() + 1);
+        tokens.truncate(if settings.top_k == 0 { usize::MAX } else { settings.top_k });
+        let floor = probability(tokens[0]) * f64::from(settings.min_p);
+        tokens.retain(|&token| probability(token) >= floor);
+        tokens.sort();
+        tokens
+    }
+
+    #[test]
+    fn filters_match_a_full_sort() {
+        let mut random = fastrand::Rng::with_seed(5);
+        for _ in 0..500 {
+            let logits: Vec<_> = (0..random.usize(1..300)).map(|_| random.f32() * 8.0).collect();
+            let settings = Sampling {
+                top_p: [0.0, 0.3, 0.95, 1.0][random.usize(0..4)],
+                top_k: [0, 1, 5, 64][random.usize(0..4)],
+                min_p: [0.0, 0.05, 1.0][random.usize(0..3)],
+                ..WARM
+            };
+            let mut sampler = Sampler::new(settings, 0);
+            sampler.filter(&logits, logits[most_likely(&logits) as usize]);
+            let mut kept: Vec<_> = sampler.candidates.iter().map(|candidate| candidate.0).collect();
+            kept.sort();
+            assert_eq!(kept, survivors(&logits, settings), "{settings:?}");
+        }
+    }
+
+    #[test]
+    fn temperature_shapes_the_draw_and_not_the_filter() {
+        let mut logits = [0.6f32, 0.3, 0.07, 0.03].map(f32::ln);
+        let mut sampler = Sampler::new(Sampling { top_p: 0.85, temperature: 2.0, ..WARM }, 1);
+        let mut counts = [0.0f32; 4];
+        (0..20_000).for_each(|_| counts[sampler.sample(&mut logits, &[]) as usize] += 1.0);
+        assert_eq!(counts[2..], [0.0, 0.0]);
+        assert!((counts[0] / counts[1] - 2f32.sqrt()).abs() < 0.06, "{counts:?}");
+    }
+
+    #[test]
+    fn a_seed_fixes_the_draws() {
+        let draws = |seed| {
+            let mut sampler = Sampler::new(WARM, seed);
+            [(); 20].map(|()| sampler.sample(&mut [0.0; 50], &[]))
+        };
+        assert_eq!(draws(1), draws(1));
+        assert_ne!(draws(1), draws(2));
+    }
+
+    #[test]
+    fn the_penalty_counts_each_token_once() {
+        let mut logits = [4.0, -1.0, 3.0];
+        let mut sampler = Sampler::new(Sampling { repeat_penalty: 2.0, ..Sampling::GREEDY }, 0);
+        assert_eq!(sampler.sample(&mut logits, &[0, 1, 0]), 2);
+        assert_eq!(logits, [2.0, -2.0, 3.0]);
+    }
+}

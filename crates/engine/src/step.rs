@@ -1,0 +1,80 @@
+use std::ops::Range;
+
+use siskin_model::Rope;
+
+/// Chooses the kernels. The two phases may differ by rounding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    Prefill,
+    Decode,
+}
+
+/// Consecutive rows of a step that continue one sequence.
+#[derive(Clone, Debug)]
+pub struct Segment {
+    pub sequence: usize,
+    pub rows: Range<usize>,
+    pub first_position: usize,
+}
+
+impl Segment {
+    pub fn position(&self, row: usize) -> usize {
+        self.first_position + row - self.rows.start
+    }
+}
+
+/// One pass through the layers, for rows of one sequence or of several.
+#[derive(Debug)]
+pub struct Step {
+    pub phase: Phase,
+    pub tokens: Vec<u32>,
+    pub segments: Vec<Segment>,
+    /// For each rope, row and pair: the cosine and the sine. They are computed here because a
+    /// GPU's own are poor at large angles.
+    pub rotations: Vec<Vec<[f32; 2]>>,
+}
+
+impl Step {
+    pub(crate) fn new(
+        phase: Phase,
+        tokens: Vec<u32>,
+        segments: Vec<Segment>,
+        frequencies: &[Vec<f32>],
+    ) -> Self {
+        let table = |frequencies: &Vec<f32>| {
+            let mut table = Vec::with_capacity(tokens.len() * frequencies.len());
+            for segment in &segments {
+                for position in segment.rows.clone().map(|row| segment.position(row)) {
+                    let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
+                    table.extend(angles.map(f32::sin_cos).map(|(sine, cosine)| [cosine, sine]));
+                }
+            }
+            table
+        };
+        let rotations = frequencies.iter().map(table).collect();
+        Self { phase, tokens, segments, rotations }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.tokens.len()
+    }
+
+    /// The rows that scratch is sized for.
+    pub fn capacity(&self) -> usize {
+        capacity_for(self.rows())
+    }
+}
+
+/// Rounds up, so that steps of like size keep their scratch.
+pub(crate) fn capacity_for(rows: usize) -> usize {
+    rows.next_multiple_of(if rows <= 16 { 16 } else { 64 })
+}
+
+/// The angle per position of each pair that turns.
+pub(crate) fn frequencies(rope: &Rope, vectors: &[Vec<f32>]) -> Vec<f32> {
+    let frequency = |pair: usize| {
+        let divisor = rope.divisors.map_or(1.0, |divisors| vectors[divisors.0][pair]);
+        rope.base.powf(2.0 * pair as f32 / rope.head_size as f32).recip() / divisor
+    };
+    (0..rope.pairs).map(frequency).collect()
+}

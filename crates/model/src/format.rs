@@ -1,0 +1,146 @@
+//! How weights are encoded, with the plain decoders that every kernel is tested against.
+
+use half::{bf16, f16};
+
+/// Inputs that share a scale and a bias in an MLX affine matrix.
+pub const AFFINE_GROUP: usize = 64;
+/// Inputs that share a scale in a Q4_0 or Q8_0 matrix.
+pub const GGML_BLOCK: usize = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Float {
+    F32,
+    F16,
+    BF16,
+}
+
+impl Float {
+    pub const fn bytes(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::BF16 => 2,
+        }
+    }
+
+    /// The value at `index` of a little-endian array.
+    #[inline]
+    pub fn get(self, array: &[u8], index: usize) -> f32 {
+        let bytes = &array[index * self.bytes()..];
+        match self {
+            Self::F32 => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+            Self::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+            Self::BF16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+        }
+    }
+}
+
+/// The encoding of a row-major matrix. It has up to three planes: codes, scales and biases.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Format {
+    Float(Float),
+    /// Blocks of an f16 scale and 16 bytes; byte j holds codes j and j + 16, offset by 8.
+    Q4_0,
+    /// Blocks of an f16 scale and 32 signed bytes.
+    Q8_0,
+    /// MLX's `scale * code + bias`. Codes of 4 or 8 bits fill each byte from its low end.
+    Affine {
+        bits: usize,
+        scales: Float,
+    },
+}
+
+impl Format {
+    /// The number of values that a row's length is a multiple of.
+    pub const fn block(self) -> usize {
+        match self {
+            Self::Float(_) => 1,
+            Self::Q4_0 | Self::Q8_0 => GGML_BLOCK,
+            Self::Affine { .. } => AFFINE_GROUP,
+        }
+    }
+
+    /// The bytes that one row takes in each plane.
+    pub const fn row_bytes(self, columns: usize) -> [usize; 3] {
+        let blocks = columns / self.block();
+        match self {
+            Self::Float(float) => [blocks * float.bytes(), 0, 0],
+            Self::Q4_0 => [blocks * 18, 0, 0],
+            Self::Q8_0 => [blocks * 34, 0, 0],
+            Self::Affine { bits, scales } => {
+                [columns * bits / 8, blocks * scales.bytes(), blocks * scales.bytes()]
+            }
+        }
+    }
+
+    /// Decodes one row of a matrix that has `values.len()` columns.
+    pub fn decode_row(self, planes: [&[u8]; 3], row: usize, values: &mut [f32]) {
+        let row_bytes = self.row_bytes(values.len());
+        let [codes, scales, biases] = [0, 1, 2].map(|at| &planes[at][row * row_bytes[at]..]);
+        for (column, value) in values.iter_mut().enumerate() {
+            let (block, within) = (column / self.block(), column % self.block());
+            *value = match self {
+                Self::Float(float) => float.get(codes, column),
+                Self::Q4_0 => {
+                    let block = &codes[block * 18..];
+                    let code = block[2 + within % 16] >> (within / 16 * 4) & 15;
+                    Float::F16.get(block, 0) * (f32::from(code) - 8.0)
+                }
+                Self::Q8_0 => {
+                    let block = &codes[block * 34..];
+                    Float::F16.get(block, 0) * f32::from(block[2 + within].cast_signed())
+                }
+                Self::Affine { bits, scales: float } => {
+                    let code = codes[column * bits / 8] >> (column * bits % 8) & 255 >> (8 - bits);
+                    float.get(scales, block) * f32::from(code) + float.get(biases, block)
+                }
+            };
+        }
+    }
+}
+
+/// Rounds a group to the affine format: appends its codes, and returns its scale and bias.
+///
+/// The grid covers the whole group after the scale and bias have themselves been rounded, so
+/// that no value is off by more than half a step.
+pub fn quantize_group(values: &[f32; AFFINE_GROUP], bits: usize, codes: &mut Vec<u8>) -> [bf16; 2] {
+    let least = values.iter().copied().fold(f32::INFINITY, f32::min);
+    let most = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let bias = -round_up(-least);
+    let scale = round_up((most - bias.to_f32()) / ((1 << bits) - 1) as f32);
+    let inverse = if scale > bf16::ZERO { scale.to_f32().recip() } else { 0.0 };
+    let code = |value: f32| ((value - bias.to_f32()) * inverse + 0.5) as u8;
+    match bits {
+        4 => codes.extend(values.chunks_exact(2).map(|pair| code(pair[0]) | code(pair[1]) << 4)),
+        _ => codes.extend(values.iter().map(|&value| code(value))),
+    }
+    [scale, bias]
+}
+
+/// The least bf16 that is not below `value`.
+fn round_up(value: f32) -> bf16 {
+    let carry = if value > 0.0 { 0xffff } else { 0 };
+    bf16::from_bits(((value.to_bits() + carry) >> 16) as u16)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantizing_is_off_by_half_a_step_at_most() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for bits in [4, 8] {
+            for (centre, spread) in [(0.0, 1.0), (5.0, 0.3), (-40.0, 9.0), (0.0, 0.0), (0.5, 0.0)] {
+                let values = [(); AFFINE_GROUP].map(|()| centre + spread * (random.f32() - 0.5));
+                let mut codes = Vec::new();
+                let [scale, bias] = quantize_group(&values, bits, &mut codes);
+                let mut decoded = [0.0; AFFINE_GROUP];
+                let planes = [&codes[..], &scale.to_le_bytes(), &bias.to_le_bytes()];
+                Format::Affine { bits, scales: Float::BF16 }.decode_row(planes, 0, &mut decoded);
+                for (value, decoded) in values.iter().zip(decoded) {
+                    assert!((value - decoded).abs() <= 0.501 * scale.to_f32(), "{value} {decoded}");
+                }
+            }
+        }
+    }
+}

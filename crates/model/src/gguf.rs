@@ -1,0 +1,223 @@
+//! The header of a GGUF file: typed metadata, then a table of tensors.
+//!
+//! No count is trusted. Tables grow only as bytes arrive, and a header may hold 64 MiB at most.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use serde_json::{Map, Value};
+
+use crate::{Config, DType, Error, Folder, Result, Strings, Tensor};
+
+const MAX_HEADER: u64 = 64 << 20;
+const MAX_STRING: u64 = 1 << 20;
+/// Of metadata entries, and of tensors.
+const MAX_ENTRIES: u64 = 1 << 16;
+/// Numbers kept from all arrays together. Longer arrays are the vocabulary's, or unused.
+const MAX_LISTED: u64 = 1 << 15;
+
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+pub struct Header {
+    pub config: Config,
+    pub vocabulary: Vocabulary,
+    pub tensors: BTreeMap<String, Tensor>,
+    /// The bytes that the header takes, without padding.
+    pub length: u64,
+}
+
+/// The tokenizer's large arrays.
+#[derive(Debug, Default)]
+pub struct Vocabulary {
+    pub tokens: Strings,
+    /// Each is two tokens with a space between them.
+    pub merges: Strings,
+    /// llama.cpp's token types.
+    pub kinds: Vec<u8>,
+}
+
+pub fn read(folder: &dyn Folder, name: &str) -> Result<Header> {
+    let size = folder.length(name)?;
+    let mut parser = Parser {
+        file: folder.locate(name),
+        reader: folder.stream(name, 0..size.clamp(1, MAX_HEADER))?,
+        position: 0,
+        size,
+        listed: 0,
+    };
+    parser.header()
+}
+
+struct Parser<R> {
+    file: String,
+    reader: R,
+    position: u64,
+    size: u64,
+    listed: u64,
+}
+
+impl<R: Read> Parser<R> {
+    fn header(&mut self) -> Result<Header> {
+        if self.size < 4 || &self.bytes()? != b"GGUF" {
+            let remedy = "Give a GGUF file, or a folder with config.json and safetensors files.";
+            return Err(Error::unsupported(&self.file, "this kind of file", remedy));
+        }
+        let version = self.u32()?;
+        if !(2..=3).contains(&version) {
+            let remedy = "Use a little-endian file of version 2 or 3.";
+            return Err(Error::unsupported(&self.file, format!("GGUF version {version}"), remedy));
+        }
+        let tensor_count = self.count("tensors", MAX_ENTRIES)?;
+        let entry_count = self.count("metadata entries", MAX_ENTRIES)?;
+
+        let (mut values, mut vocabulary) = (Map::new(), Vocabulary::default());
+        for _ in 0..entry_count {
+            let key = self.string()?;
+            let value = match self.u32()? {
+                ARRAY => self.array(&key, &mut vocabulary)?,
+                kind => self.scalar(kind)?,
+            };
+            values.insert(key, value);
+        }
+        let config = Config::new(self.file.clone(), values);
+
+        let mut tensors: BTreeMap<_, _> =
+            (0..tensor_count).map(|_| self.tensor()).collect::<Result<_>>()?;
+        let alignment = config.size_or("general.alignment", 32)?;
+        let data = self.position.next_multiple_of(alignment as u64);
+        for tensor in tensors.values_mut() {
+            tensor.offset = tensor.offset.saturating_add(data);
+        }
+        Ok(Header { config, vocabulary, tensors, length: self.position })
+    }
+
+    fn tensor(&mut self) -> Result<(String, Tensor)> {
+        let name = self.string()?;
+        let rank = self.u32()?;
+        if rank > 4 {
+            return Err(Error::damaged(&self.file, format!("`{name}` has {rank} dimensions")));
+        }
+        let mut shape = (0..rank).map(|_| self.u64()).collect::<Result<Vec<_>>>()?;
+        shape.reverse();
+        let dtype = ggml_type(self.u32()?);
+        Ok((name, Tensor { dtype, shape, file: 0, offset: self.u64()?, stride: None }))
+    }
+
+    fn array(&mut self, key: &str, vocabulary: &mut Vocabulary) -> Result<Value> {
+        let kind = self.u32()?;
+        let count = self.count("array items", MAX_HEADER)?;
+        let keep = kind != STRING && self.listed + count <= MAX_LISTED;
+        let (mut items, mut string) = (Vec::new(), Vec::new());
+        for _ in 0..count {
+            if kind == STRING {
+                self.raw_string(&mut string)?;
+                match key {
+                    "tokenizer.ggml.tokens" => vocabulary.tokens.push(&string),
+                    "tokenizer.ggml.merges" => vocabulary.merges.push(&string),
+                    _ => {}
+                }
+                continue;
+            }
+            let item = self.scalar(kind)?;
+            if key == "tokenizer.ggml.token_type" {
+                vocabulary.kinds.push(item.as_u64().unwrap_or(0) as u8);
+            } else if keep && !key.starts_with("tokenizer.") {
+                items.push(item);
+            }
+        }
+        self.listed += items.len() as u64;
+        Ok(if keep { items.into() } else { Value::Null })
+    }
+
+    fn scalar(&mut self, kind: u32) -> Result<Value> {
+        Ok(match kind {
+            0 => u8::from_le_bytes(self.bytes()?).into(),
+            1 => i8::from_le_bytes(self.bytes()?).into(),
+            2 => u16::from_le_bytes(self.bytes()?).into(),
+            3 => i16::from_le_bytes(self.bytes()?).into(),
+            4 => self.u32()?.into(),
+            5 => i32::from_le_bytes(self.bytes()?).into(),
+            6 => f32::from_le_bytes(self.bytes()?).into(),
+            7 => (self.bytes()? != [0]).into(),
+            STRING => self.string()?.into(),
+            10 => self.u64()?.into(),
+            11 => i64::from_le_bytes(self.bytes()?).into(),
+            12 => f64::from_le_bytes(self.bytes()?).into(),
+            _ => return Err(Error::damaged(&self.file, format!("a value has the type {kind}"))),
+        })
+    }
+
+    fn string(&mut self) -> Result<String> {
+        let mut bytes = Vec::new();
+        self.raw_string(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn raw_string(&mut self, bytes: &mut Vec<u8>) -> Result<()> {
+        bytes.resize(self.count("bytes in a string", MAX_STRING)? as usize, 0);
+        self.fill(bytes)
+    }
+
+    fn count(&mut self, what: &str, limit: u64) -> Result<u64> {
+        match self.u64()? {
+            count if count <= limit => Ok(count),
+            count => {
+                let problem =
+                    format!("its header claims {count} {what}, over the limit of {limit}");
+                Err(Error::damaged(&self.file, problem))
+            }
+        }
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.bytes().map(u32::from_le_bytes)
+    }
+
+    fn u64(&mut self) -> Result<u64> {
+        self.bytes().map(u64::from_le_bytes)
+    }
+
+    fn bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes).map(|()| bytes)
+    }
+
+    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.position += bytes.len() as u64;
+        if self.position > MAX_HEADER {
+            return Err(Error::damaged(&self.file, "its header is larger than 64 MiB"));
+        }
+        self.reader.read_exact(bytes).map_err(|error| Error::io(&self.file, error))
+    }
+}
+
+fn ggml_type(id: u32) -> DType {
+    let name = match id {
+        0 => return DType::F32,
+        1 => return DType::F16,
+        2 => return DType::Q4_0,
+        8 => return DType::Q8_0,
+        30 => return DType::BF16,
+        3 => "Q4_1",
+        6 => "Q5_0",
+        7 => "Q5_1",
+        10 => "Q2_K",
+        11 => "Q3_K",
+        12 => "Q4_K",
+        13 => "Q5_K",
+        14 => "Q6_K",
+        16 => "IQ2_XXS",
+        17 => "IQ2_XS",
+        18 => "IQ3_XXS",
+        19 => "IQ1_S",
+        20 => "IQ4_NL",
+        21 => "IQ3_S",
+        22 => "IQ2_S",
+        23 => "IQ4_XS",
+        29 => "IQ1_M",
+        39 => "MXFP4",
+        _ => return DType::Other(format!("ggml type {id}")),
+    };
+    DType::Other(name.into())
+}

@@ -1,0 +1,30 @@
+//! What a model is, and where its bytes lie.
+//!
+//! A [`Checkpoint`] is a config and a table of tensors, read from the headers of safetensors or
+//! GGUF files. A family turns it into a [`Spec`], which describes the forward pass, and a
+//! [`Storage`], which says where each weight is. Neither step reads a weight.
+
+mod binder;
+mod checkpoint;
+mod config;
+mod error;
+mod families;
+mod folder;
+mod format;
+pub mod gguf;
+mod safetensors;
+mod spec;
+mod storage;
+mod strings;
+mod tensor;
+
+pub use checkpoint::Checkpoint;
+pub use config::Config;
+pub use error::{Error, Result};
+pub use families::describe;
+pub use folder::{Folder, LocalFolder};
+pub use format::{AFFINE_GROUP, Float, Format, GGML_BLOCK, quantize_group};
+pub use spec::*;
+pub use storage::{Role, Storage, Usage};
+pub use strings::Strings;
+pub use tensor::{DType, Extent, Tensor};

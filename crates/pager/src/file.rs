@@ -1,0 +1,109 @@
+//! Positional reads that keep out of the page cache, which would count against the budget.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use crate::Pages;
+use crate::layout::ALIGNMENT;
+
+pub(crate) struct WeightFile {
+    file: File,
+    direct: bool,
+}
+
+impl WeightFile {
+    pub fn open(path: &Path, direct: bool) -> io::Result<Self> {
+        let file = if direct { open_direct(path)? } else { open_buffered(path)? };
+        Ok(Self { file, direct })
+    }
+
+    /// Whether direct reads work here. Some file systems refuse them, and some accept them and
+    /// return other bytes, so the first and last sectors are compared with buffered reads.
+    pub fn supports_direct(path: &Path) -> bool {
+        let sample = |direct| -> io::Result<Vec<u8>> {
+            let file = Self::open(path, direct)?;
+            let size = file.file.metadata()?.len();
+            let mut sector = Pages::sparse(ALIGNMENT).map_err(io::Error::other)?;
+            let mut bytes = Vec::new();
+            for offset in [0, size.saturating_sub(1) / ALIGNMENT as u64 * ALIGNMENT as u64] {
+                let length = (size - offset).min(ALIGNMENT as u64) as usize;
+                file.read(offset, length, &mut sector)?;
+                bytes.extend_from_slice(&sector[..length]);
+            }
+            Ok(bytes)
+        };
+        matches!((sample(true), sample(false)), (Ok(direct), Ok(buffered)) if direct == buffered)
+    }
+
+    /// Reads at least `length` bytes. The buffer holds whole sectors; the file may end in one.
+    pub fn read(&self, offset: u64, length: usize, buffer: &mut [u8]) -> io::Result<()> {
+        let aligned = |value: usize| value.is_multiple_of(ALIGNMENT);
+        assert!(
+            aligned(offset as usize) && aligned(buffer.len()) && aligned(buffer.as_ptr().addr())
+        );
+        let mut done = 0;
+        while done < length {
+            match read_at(&self.file, &mut buffer[done..], offset + done as u64) {
+                Ok(count)
+                    if count > 0 && (done + count >= length || !self.direct || aligned(count)) =>
+                {
+                    done += count;
+                }
+                Ok(_) => return Err(io::Error::other("the file is shorter than it was")),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        if !self.direct {
+            forget_cached(&self.file, offset..offset + buffer.len() as u64);
+        }
+        Ok(())
+    }
+}
+
+/// Asks the system to drop a part of a file from the page cache.
+#[cfg(target_os = "linux")]
+pub fn forget_cached(file: &File, range: Range<u64>) {
+    if let Some(length) = std::num::NonZero::new(range.end - range.start) {
+        let _ = rustix::fs::fadvise(file, range.start, Some(length), rustix::fs::Advice::DontNeed);
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn forget_cached(_: &File, _: Range<u64>) {}
+
+fn open_buffered(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    // Read-ahead would fetch the next expert, which nobody asked for.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
+    Ok(file)
+}
+
+#[cfg(target_os = "linux")]
+fn open_direct(path: &Path) -> io::Result<File> {
+    use rustix::fs::{Mode, OFlags};
+    let flags = OFlags::RDONLY | OFlags::DIRECT | OFlags::CLOEXEC;
+    Ok(rustix::fs::open(path, flags, Mode::empty())?.into())
+}
+
+#[cfg(target_os = "macos")]
+fn open_direct(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    rustix::fs::fcntl_nocache(&file, true)?;
+    Ok(file)
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+fn open_direct(_: &Path) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+}

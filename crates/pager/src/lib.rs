@@ -1,0 +1,32 @@
+//! Reads units of bytes from files into slots, on threads of its own.
+//!
+//! A unit is a list of file extents. A back end supplies the [`Slot`]s, which may be host or
+//! device memory. A slot belongs to one thread at a time: it travels to a reader and back.
+
+mod file;
+mod layout;
+mod pages;
+mod pool;
+mod reader;
+mod readers;
+mod slot;
+
+pub use file::forget_cached;
+pub use layout::{Extent, host_bytes};
+pub use pages::Pages;
+pub use pool::{Pool, Traffic};
+pub use reader::Reader;
+pub use readers::{READ_THREADS, Readers};
+pub use slot::{HostSlot, Slot};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {}: {source}. Check the disk, and that the file has not changed.", path.display())]
+    Read { path: std::path::PathBuf, source: std::io::Error },
+    #[error("the system refused {} MiB of memory ({source}). Lower --memory.", bytes.div_ceil(1 << 20))]
+    Memory { bytes: usize, source: std::io::Error },
+    #[error("cannot start a thread: {0}")]
+    Thread(std::io::Error),
+}

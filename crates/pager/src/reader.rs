@@ -1,0 +1,72 @@
+use std::path::PathBuf;
+
+use crate::file::WeightFile;
+use crate::layout::{ALIGNMENT, Layout};
+use crate::{Error, Extent, Pages, Result};
+
+/// One thread's access to the files. Windows serialises reads on a shared handle.
+pub struct Reader {
+    files: Vec<(PathBuf, WeightFile)>,
+    staging: Option<Pages>,
+}
+
+impl Reader {
+    /// The memory that [`stream`](Self::stream) takes on each thread.
+    pub const STAGING_BYTES: usize = 4 << 20;
+
+    pub(crate) fn open(paths: &[PathBuf], direct: bool) -> Result<Self> {
+        let open = |path: &PathBuf| match WeightFile::open(path, direct) {
+            Ok(file) => Ok((path.clone(), file)),
+            Err(source) => Err(Error::Read { path: path.clone(), source }),
+        };
+        Ok(Self { files: paths.iter().map(open).collect::<Result<_>>()?, staging: None })
+    }
+
+    pub(crate) fn read(&self, layout: &Layout, mut memory: &mut [u8]) -> Result<()> {
+        for read in &layout.reads {
+            let (buffer, rest) = memory.split_at_mut(read.length.next_multiple_of(ALIGNMENT));
+            let (path, file) = &self.files[read.file];
+            file.read(read.offset, read.length, buffer)
+                .map_err(|source| Error::Read { path: path.clone(), source })?;
+            memory = rest;
+        }
+        Ok(())
+    }
+
+    /// Passes a unit through a small buffer, for slots that a read cannot land in. `deliver`
+    /// gets batches of parts: a piece's index, a sector-aligned offset in it, and the bytes.
+    pub fn stream(
+        &mut self,
+        unit: &[Extent],
+        mut deliver: impl FnMut(&[(usize, usize, &[u8])]),
+    ) -> Result<()> {
+        const PART: usize = Reader::STAGING_BYTES - 2 * ALIGNMENT;
+        let (mut places, mut parts) = (Vec::new(), Vec::new());
+        for (piece, extent) in unit.iter().enumerate() {
+            for start in (0..extent.length).step_by(PART) {
+                let length = PART.min(extent.length - start);
+                places.push((piece, start));
+                parts.push(Extent { offset: extent.offset + start as u64, length, ..*extent });
+            }
+        }
+
+        let mut staging =
+            self.staging.take().map_or_else(|| Pages::new(Self::STAGING_BYTES), Ok)?;
+        let mut first = 0;
+        while first < parts.len() {
+            let layout = (first + 1..=parts.len())
+                .map(|end| Layout::of(&parts[first..end]))
+                .take_while(|layout| layout.bytes <= Self::STAGING_BYTES)
+                .last()
+                .expect("one part always fits");
+            self.read(&layout, &mut staging)?;
+            let batch: Vec<_> = (places[first..].iter().zip(layout.pieces))
+                .map(|(&(piece, start), range)| (piece, start, &staging[range]))
+                .collect();
+            deliver(&batch);
+            first += batch.len();
+        }
+        self.staging = Some(staging);
+        Ok(())
+    }
+}

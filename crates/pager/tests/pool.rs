@@ -1,0 +1,144 @@
+use std::sync::Arc;
+
+use siskin_pager::{Error, Extent, HostSlot, Pool, Reader, Readers, Result, Slot, host_bytes};
+use tempfile::NamedTempFile;
+
+/// A file of noise, with units of misaligned pieces. The last piece ends the file.
+struct Fixture {
+    file: NamedTempFile,
+    bytes: Vec<u8>,
+    units: Vec<Vec<Extent>>,
+}
+
+impl Fixture {
+    fn new(count: usize, longest: usize) -> Self {
+        let mut random = fastrand::Rng::with_seed(7);
+        let mut bytes = vec![0; 4 * longest + 300_001];
+        random.fill(&mut bytes);
+        let file = NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        std::fs::write(&file, &bytes).unwrap();
+        let mut piece = || {
+            let length = random.usize(0..longest);
+            Extent { file: 0, offset: random.usize(0..bytes.len() - length) as u64, length }
+        };
+        let mut units: Vec<_> = (0..count).map(|_| vec![piece(), piece(), piece()]).collect();
+        units[count - 1][2] = Extent { file: 0, offset: bytes.len() as u64 - 99, length: 99 };
+        Self { file, bytes, units }
+    }
+
+    fn readers<S: Slot>(&self, direct: bool) -> Arc<Readers<S>> {
+        Readers::start(&[self.file.path().into()], self.units.clone(), direct).unwrap()
+    }
+
+    fn pool(&self, slots: usize, direct: bool) -> Pool<HostSlot> {
+        let capacity = self.units.iter().map(|unit| host_bytes(unit)).max().unwrap();
+        Pool::new(self.readers(direct), (0..slots).map(|_| HostSlot::new(capacity)).collect())
+    }
+
+    fn piece(&self, unit: usize, piece: usize) -> &[u8] {
+        let extent = self.units[unit][piece];
+        &self.bytes[extent.offset as usize..][..extent.length]
+    }
+
+    /// Uses the units, checks their bytes, and returns the misses.
+    fn fetch(&self, pool: &mut Pool<HostSlot>, units: &[usize]) -> Result<u64> {
+        let before = pool.traffic().misses;
+        let mut seen = Vec::new();
+        units.iter().for_each(|&unit| pool.heat(unit, 1.0));
+        pool.request(units.iter().copied());
+        for wave in [0..units.len() / 2, units.len() / 2..units.len()] {
+            pool.consume(wave, |batch| {
+                for &(at, slot) in batch {
+                    assert!((0..3).all(|piece| slot.piece(piece) == self.piece(units[at], piece)));
+                    seen.push(at);
+                }
+                Ok::<_, Error>(())
+            })?;
+        }
+        seen.sort();
+        assert_eq!(seen, Vec::from_iter(0..units.len()));
+        Ok(pool.traffic().misses - before)
+    }
+}
+
+#[test]
+fn any_request_completes_in_a_pool_of_any_size() {
+    let fixture = Fixture::new(60, 9000);
+    let mut random = fastrand::Rng::with_seed(3);
+    for direct in [true, false] {
+        let mut pool = fixture.pool(64, direct);
+        let mut units: Vec<_> = (0..60).collect();
+        for _ in 0..150 {
+            random.shuffle(&mut units);
+            match random.u8(0..5) {
+                0 => pool.resize([1, 2, 7, 64][random.usize(0..4)]),
+                1 => pool.request(units[30..].iter().copied()),
+                _ => {}
+            }
+            let wanted = &units[..random.usize(1..=60)];
+            assert!(fixture.fetch(&mut pool, wanted).unwrap() <= wanted.len() as u64);
+            pool.cool(0.97);
+        }
+    }
+}
+
+#[test]
+fn a_frequent_unit_survives_scans_until_it_cools() {
+    let fixture = Fixture::new(20, 100);
+    let mut pool = fixture.pool(2, true);
+    (0..5).for_each(|_| drop(fixture.fetch(&mut pool, &[0])));
+    (1..10).for_each(|unit| drop(fixture.fetch(&mut pool, &[unit])));
+    assert_eq!(fixture.fetch(&mut pool, &[0]).unwrap(), 0);
+
+    pool.cool(0.01);
+    (10..13).for_each(|unit| drop(fixture.fetch(&mut pool, &[unit])));
+    assert_eq!(fixture.fetch(&mut pool, &[0]).unwrap(), 1);
+}
+
+#[test]
+fn a_miss_does_not_evict_a_later_hit_of_the_same_request() {
+    let fixture = Fixture::new(4, 100);
+    let mut pool = fixture.pool(2, true);
+    fixture.fetch(&mut pool, &[2, 3]).unwrap();
+    pool.heat(2, 100.0);
+    assert_eq!(fixture.fetch(&mut pool, &[0, 3]).unwrap(), 1);
+}
+
+#[test]
+fn a_failed_read_is_an_error_and_the_pool_goes_on() {
+    let fixture = Fixture::new(8, 9000);
+    let mut pool = fixture.pool(3, true);
+    fixture.file.as_file().set_len(10).unwrap();
+    let error = fixture.fetch(&mut pool, &[0, 1, 2, 3]).unwrap_err().to_string();
+    assert!(error.contains("shorter"), "{error}");
+    pool.resize(0);
+    std::fs::write(&fixture.file, &fixture.bytes).unwrap();
+    pool.resize(3);
+    assert_eq!(fixture.fetch(&mut pool, &[0, 1, 2, 3]).unwrap(), 4);
+}
+
+#[test]
+fn streaming_delivers_units_larger_than_the_staging_buffer() {
+    struct Copied(Vec<Vec<u8>>);
+    impl Slot for Copied {
+        fn load(&mut self, unit: &[Extent], reader: &mut Reader) -> Result<()> {
+            self.0 = unit.iter().map(|extent| vec![0; extent.length]).collect();
+            reader.stream(unit, |parts| {
+                for &(piece, start, bytes) in parts {
+                    self.0[piece][start..][..bytes.len()].copy_from_slice(bytes);
+                }
+            })
+        }
+        fn release(&mut self) {}
+    }
+
+    let fixture = Fixture::new(3, 2 * Reader::STAGING_BYTES);
+    let mut pool = Pool::new(fixture.readers(true), vec![Copied(Vec::new())]);
+    pool.request(0..3);
+    pool.consume(0..3, |batch| {
+        let (unit, slot) = batch[0];
+        assert!((0..3).all(|piece| slot.0[piece] == fixture.piece(unit, piece)));
+        Ok::<_, Error>(())
+    })
+    .unwrap();
+}
