@@ -85,6 +85,7 @@ pub trait Backend: Footprint + Send {
     /// Norms the experts' input and clears their sum.
     fn begin_experts(&mut self, layer: usize) -> Result<()>;
 
+    /// Runs experts, which come in the order of their staged rows.
     fn experts(&mut self, layer: usize, work: &[ExpertWork<Self::Slot>]) -> Result<()>;
 
     /// Adds `shares[i]` times staged row `i` to the sum of `rows[i]`, in that order.

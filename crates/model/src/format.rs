@@ -15,6 +15,9 @@ pub enum Float {
 }
 
 impl Float {
+    /// Indexed by `float as usize`.
+    pub const ALL: [Self; 3] = [Self::F32, Self::F16, Self::BF16];
+
     pub const fn bytes(self) -> usize {
         match self {
             Self::F32 => 4,

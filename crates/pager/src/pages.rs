@@ -41,6 +41,7 @@ impl Pages {
 impl Deref for Pages {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         &self.map[self.range.clone()]
     }

@@ -1,0 +1,243 @@
+use std::sync::Arc;
+
+use siskin_engine::{Backend, ExpertWork, Footprint, LOGIT_ROWS, Phase, Result, Step};
+use siskin_model::{Slab, Spec};
+use siskin_pager::{Extent, HostSlot, host_bytes};
+
+use crate::attention;
+use crate::cache::LayerCache;
+use crate::kernels::multiply::{Product, Weights, multiply};
+use crate::kernels::rowwise;
+use crate::machine::Machine;
+use crate::mlp::{MlpBuffers, run_mlps};
+use crate::scratch::{Floats, STRIP, Scratch};
+use crate::simd::Isa;
+use crate::threads::Threads;
+
+/// A thread's stack, its part of the heap, and its tile of unpacked weights.
+const THREAD_BYTES: u64 = 1 << 20;
+
+pub struct Cpu {
+    spec: Arc<Spec>,
+    machine: Machine,
+    scratch: Scratch,
+    logits: Floats,
+    /// The numbers from zero up, from which runs of rows are sliced.
+    counting: Vec<u32>,
+    rows: usize,
+}
+
+impl Cpu {
+    pub fn new(spec: Arc<Spec>, threads: usize, isa: Isa) -> Result<Self> {
+        let threads = Threads::new(threads).map_err(siskin_pager::Error::Thread)?;
+        let (phase, epsilon) = (Phase::Decode, spec.epsilon);
+        Ok(Self {
+            machine: Machine { threads, isa, phase, vectors: Vec::new(), epsilon },
+            scratch: Scratch::new(&spec, 0)?,
+            logits: Floats::new(LOGIT_ROWS * spec.vocabulary)?,
+            counting: Vec::new(),
+            rows: 0,
+            spec,
+        })
+    }
+
+    /// Such as "CPU, 8 threads, avx2".
+    pub fn description(&self) -> String {
+        let count = self.machine.threads.count();
+        format!(
+            "CPU, {count} thread{}, {}",
+            if count == 1 { "" } else { "s" },
+            self.machine.isa.name()
+        )
+    }
+}
+
+impl Footprint for Cpu {
+    fn overhead_bytes(&self) -> u64 {
+        self.machine.threads.count() as u64 * THREAD_BYTES
+    }
+
+    fn slot_bytes(&self, unit: &[Extent]) -> usize {
+        host_bytes(unit)
+    }
+
+    fn cache_bytes(&self, length: usize) -> u64 {
+        self.spec
+            .layers
+            .iter()
+            .map(|layer| LayerCache::bytes(&layer.attention, length) as u64)
+            .sum()
+    }
+
+    fn scratch_bytes(&self, capacity: usize) -> u64 {
+        Scratch::bytes(&self.spec, capacity) as u64
+    }
+
+    fn max_capacity(&self) -> usize {
+        usize::MAX
+    }
+
+    fn is_elastic(&self) -> bool {
+        true
+    }
+}
+
+impl Backend for Cpu {
+    type Slot = HostSlot;
+    type Cache = Vec<LayerCache>;
+
+    fn prepare(&mut self, vectors: Vec<Vec<f32>>, capacity: usize) -> Result<()> {
+        self.machine.vectors = vectors;
+        let most = self.spec.most(|layer| siskin_engine::staged_rows(capacity, layer.router.top));
+        self.counting = (0..most as u32).collect();
+        Ok(())
+    }
+
+    fn slots(&mut self, sizes: &[usize], _required: usize) -> Result<Vec<HostSlot>> {
+        Ok(sizes.iter().map(|&size| HostSlot::new(size)).collect())
+    }
+
+    fn cache(&mut self, context: usize) -> Result<Self::Cache> {
+        self.spec.layers.iter().map(|layer| LayerCache::new(&layer.attention, context)).collect()
+    }
+
+    fn begin(&mut self, step: &Step) -> Result<()> {
+        if self.scratch.capacity != step.capacity() {
+            self.scratch = Scratch::new(&self.spec, step.capacity())?;
+        }
+        (self.rows, self.machine.phase) = (step.rows(), step.phase);
+        Ok(())
+    }
+
+    fn embed(&mut self, slab: &Slab, slot: &HostSlot, rows: &[(u32, u32)]) -> Result<()> {
+        let weights = Weights::in_slot(&slab.matrix, slot);
+        for &(row, token) in rows {
+            let stream =
+                &mut self.scratch.stream[row as usize * self.spec.width..][..self.spec.width];
+            weights.decode_row(token as usize, stream);
+            stream.iter_mut().for_each(|value| *value *= self.spec.embedding_scale);
+        }
+        Ok(())
+    }
+
+    fn attention(
+        &mut self,
+        layer: usize,
+        slot: &HostSlot,
+        step: &Step,
+        caches: &mut [Self::Cache],
+    ) -> Result<()> {
+        let Self { spec, machine, scratch, counting, .. } = self;
+        let attention = &spec.layers[layer].attention;
+        let rope = &spec.ropes[attention.rope];
+        attention::Block { machine, spec: attention, rope, layer, slot, step, counting }
+            .run(scratch, caches);
+        Ok(())
+    }
+
+    fn route(&mut self, layer: usize, slot: &HostSlot) -> Result<&[f32]> {
+        let Self { machine, scratch: Scratch { stream, input, router: logits, .. }, .. } = self;
+        let (router, rows) = (&self.spec.layers[layer].router, &self.counting[..self.rows]);
+        input.fill_normed(machine, stream, rows, router.norm);
+        multiply(machine, input, [Product::new(&router.matrix, slot, rows, logits)]);
+        Ok(&logits[..rows.len() * router.matrix.rows])
+    }
+
+    fn dense(&mut self, layer: usize, slot: &HostSlot) -> Result<()> {
+        let Self { spec, machine, counting, .. } = self;
+        let Scratch { stream, input, projected, hidden, branch, .. } = &mut self.scratch;
+        let dense = spec.layers[layer].dense.as_ref().expect("the layer has a dense MLP");
+        let rows = &counting[..self.rows];
+        input.fill_normed(machine, stream, rows, dense.norm);
+        for (rows, output) in rows.chunks(STRIP).zip(branch.chunks_mut(STRIP * spec.width)) {
+            let buffers = MlpBuffers { input, projected, hidden };
+            run_mlps(machine, counting, &dense.mlp, buffers, vec![(rows, slot, output)]);
+        }
+        Ok(())
+    }
+
+    fn begin_experts(&mut self, layer: usize) -> Result<()> {
+        let Scratch { stream, input, sum, .. } = &mut self.scratch;
+        let norm = self.spec.layers[layer].experts.norm;
+        input.fill_normed(&self.machine, stream, &self.counting[..self.rows], norm);
+        sum[..self.rows * self.spec.width].fill(0.0);
+        Ok(())
+    }
+
+    fn experts(&mut self, layer: usize, work: &[ExpertWork<HostSlot>]) -> Result<()> {
+        let Scratch { input, projected, hidden, staged, .. } = &mut self.scratch;
+        let width = self.spec.width;
+        let mut free = &mut staged[..];
+        // From the last staged row back, so that each split leaves the earlier offsets as they are.
+        let work = work.iter().rev().map(|expert| {
+            let output = free.split_off_mut(expert.first_staged * width..);
+            (expert.rows, expert.slot, output.expect("experts come in the order of their rows"))
+        });
+        let (mlp, buffers) =
+            (&self.spec.layers[layer].experts.mlp, MlpBuffers { input, projected, hidden });
+        run_mlps(&self.machine, &self.counting, mlp, buffers, work.collect());
+        Ok(())
+    }
+
+    fn fold(&mut self, rows: &[u32], shares: &[f32]) -> Result<()> {
+        const TASK_ROWS: usize = 16;
+        let Self { machine, scratch: Scratch { staged, sum, .. }, .. } = self;
+        let width = self.spec.width;
+        let tasks = sum[..self.rows * width].chunks_mut(TASK_ROWS * width).enumerate();
+        machine.threads.each(tasks, |(task, sums)| {
+            for ((&row, &share), output) in rows.iter().zip(shares).zip(staged.chunks_exact(width))
+            {
+                if row as usize / TASK_ROWS == task {
+                    let sum = &mut sums[row as usize % TASK_ROWS * width..][..width];
+                    rowwise::accumulate(machine.isa, sum, output, share, 1.0);
+                }
+            }
+        });
+        Ok(())
+    }
+
+    fn merge(&mut self, layer: usize) -> Result<()> {
+        let Self { machine, scratch: Scratch { stream, branch, sum, .. }, .. } = self;
+        let (layer, width) = (&self.spec.layers[layer], self.spec.width);
+        let scale = layer.merge.stream_scale.map_or(1.0, |scale| machine.vectors[scale.0][0]);
+        let rows = stream[..self.rows * width].chunks_exact_mut(width);
+        let rows = rows.zip(branch.chunks_exact_mut(width)).zip(sum.chunks_exact_mut(width));
+        machine.threads.each(rows, |((stream, branch), sum)| {
+            machine.norm(sum, layer.experts.output_norm);
+            if let Some(dense) = &layer.dense {
+                machine.norm(branch, dense.output_norm);
+                rowwise::accumulate(machine.isa, sum, branch, 1.0, 1.0);
+            }
+            machine.norm(sum, layer.merge.norm);
+            rowwise::accumulate(machine.isa, stream, sum, layer.merge.branch_scale, scale);
+        });
+        Ok(())
+    }
+
+    fn begin_head(&mut self, rows: &[u32]) -> Result<()> {
+        let Scratch { stream, input, .. } = &mut self.scratch;
+        input.fill_normed(&self.machine, stream, rows, self.spec.head.norm);
+        // The head never has rows enough to repay unpacking its weights.
+        self.machine.phase = Phase::Decode;
+        Ok(())
+    }
+
+    fn head(&mut self, slab: &Slab, slot: &HostSlot) -> Result<()> {
+        let product = Product {
+            weights: Weights::in_slot(&slab.matrix, slot),
+            inputs: &self.counting[..self.scratch.input.rows()],
+            output: &mut self.logits[slab.first_token..],
+            stride: self.spec.vocabulary,
+        };
+        multiply(&self.machine, &self.scratch.input, [product]);
+        Ok(())
+    }
+
+    fn logits(&mut self) -> Result<&mut [f32]> {
+        let (head, isa) = (&self.spec.head, self.machine.isa);
+        let logits = &mut self.logits[..self.scratch.input.rows() * self.spec.vocabulary];
+        let parts = logits.chunks_mut(1 << 14);
+        self.machine.threads.each(parts, |part| rowwise::soften(isa, part, head.scale, head.cap));
+        Ok(logits)
+    }
+}

@@ -1,0 +1,94 @@
+//! Keys and values as f16, in tiles of positions. Only tiles that were written take memory.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use siskin_engine::Result;
+use siskin_model::{Attention, Heads};
+use siskin_pager::Pages;
+
+pub const TILE: usize = 64;
+
+/// One layer of one sequence. Each tile holds, for each head, its keys as `[size][TILE]` and
+/// its values as `[TILE][size]`, so that both products run along a vector's lanes.
+pub struct LayerCache {
+    pages: Pages,
+    heads: Heads,
+    /// A sliding layer wraps around after this many.
+    tiles: usize,
+}
+
+impl LayerCache {
+    /// A ring holds the tile being written, and all that its first position can see.
+    fn tiles(attention: &Attention, length: usize) -> usize {
+        let ring = attention.window.map_or(usize::MAX, |window| (window - 1).div_ceil(TILE) + 1);
+        length.div_ceil(TILE).min(ring)
+    }
+
+    pub fn bytes(attention: &Attention, length: usize) -> usize {
+        Self::tiles(attention, length) * 2 * TILE * attention.shape.kv_width() * size_of::<f16>()
+    }
+
+    pub fn new(attention: &Attention, context: usize) -> Result<Self> {
+        let pages = Pages::sparse(Self::bytes(attention, context))?;
+        Ok(Self { pages, heads: attention.shape, tiles: Self::tiles(attention, context) })
+    }
+
+    pub fn head(&self, head: usize) -> HeadTiles<'_> {
+        HeadTiles { cache: self, head }
+    }
+
+    /// Each head's part of the tile that holds a position.
+    pub fn tile_mut(&mut self, position: usize) -> impl ExactSizeIterator<Item = HeadTile<'_>> {
+        let length = 2 * TILE * self.heads.kv_width();
+        let tile = &mut cast_slice_mut(&mut self.pages)[position / TILE % self.tiles * length..];
+        tile[..length].chunks_exact_mut(2 * TILE * self.heads.size).map(HeadTile)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct HeadTiles<'a> {
+    cache: &'a LayerCache,
+    head: usize,
+}
+
+impl<'a> HeadTiles<'a> {
+    #[inline]
+    pub fn size(self) -> usize {
+        self.cache.heads.size
+    }
+
+    /// The keys and the values of the positions from `tile * TILE` on.
+    #[inline]
+    pub fn tile(self, tile: usize) -> (&'a [f16], &'a [f16]) {
+        let LayerCache { pages, heads, tiles } = self.cache;
+        let length = 2 * TILE * heads.size;
+        let start = (tile % tiles * heads.kv_heads + self.head) * length;
+        cast_slice(pages)[start..start + length].split_at(length / 2)
+    }
+}
+
+pub struct HeadTile<'a>(&'a mut [f16]);
+
+impl HeadTile<'_> {
+    pub fn write(&mut self, position: usize, key: &[f32], value: &[f32]) {
+        let (keys, values) = self.0.split_at_mut(TILE * key.len());
+        let row = &mut values[position % TILE * key.len()..][..key.len()];
+        // The value's place serves to convert the key before it is scattered.
+        convert(key, row);
+        keys[position % TILE..]
+            .iter_mut()
+            .step_by(TILE)
+            .zip(&*row)
+            .for_each(|(to, from)| *to = *from);
+        convert(value, row);
+    }
+}
+
+/// Keeps every entry finite, because attention multiplies unseen ones by zero.
+fn convert(from: &[f32], to: &mut [f16]) {
+    to.convert_from_f32_slice(from);
+    for bits in to.reinterpret_cast_mut() {
+        *bits = *bits & 0x8000 | (*bits & 0x7fff).min(f16::MAX.to_bits());
+    }
+}

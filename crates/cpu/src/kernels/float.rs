@@ -1,0 +1,64 @@
+//! Products with unquantized weights, in f32 throughout.
+
+use siskin_model::Float;
+
+use super::multiply::Strip;
+use crate::simd::{Kernel, Simd};
+
+const ROWS: usize = 4;
+
+/// `FLOAT` is a [`Float`] as a number.
+pub struct FloatProduct<'a, const FLOAT: usize>(pub &'a Strip<'a>);
+
+impl<const FLOAT: usize> Kernel for FloatProduct<'_, FLOAT> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self(strip) = self;
+        assert!(strip.columns().is_multiple_of(S::LANES));
+        let mut input = 0;
+        while input < strip.inputs.len() {
+            input += match strip.inputs.len() - input {
+                4.. if S::ROOMY => self.block::<S, 4>(simd, input),
+                2.. => self.block::<S, 2>(simd, input),
+                _ => self.block::<S, 1>(simd, input),
+            };
+        }
+    }
+}
+
+impl<const FLOAT: usize> FloatProduct<'_, FLOAT> {
+    #[inline(always)]
+    fn block<S: Simd, const INPUTS: usize>(&self, simd: S, first: usize) -> usize {
+        let (strip, float) = (self.0, Float::ALL[FLOAT]);
+        let mut inputs = [std::ptr::null::<f32>(); INPUTS];
+        for at in 0..INPUTS {
+            inputs[at] = strip.operand.values(strip.inputs[first + at]).as_ptr();
+        }
+        for row in strip.rows.clone().step_by(ROWS) {
+            let rows = [strip.row(row), strip.row(row + 1), strip.row(row + 2), strip.row(row + 3)];
+            let ahead = strip.planes_at(row + ROWS)[0];
+            let mut totals = [[simd.splat(0.0); ROWS]; INPUTS];
+            for column in (0..strip.columns()).step_by(S::LANES) {
+                for r in 0..ROWS {
+                    simd.prefetch(
+                        ahead.wrapping_add((column * ROWS + r * S::LANES) * float.bytes()),
+                    );
+                    // SAFETY: rows and inputs have `columns` values, a whole number of vectors.
+                    unsafe {
+                        let weights = simd.load(float, rows[r][0].add(column * float.bytes()));
+                        for at in 0..INPUTS {
+                            let values = simd.load(Float::F32, inputs[at].add(column).cast());
+                            totals[at][r] = simd.mul_add(weights, values, totals[at][r]);
+                        }
+                    }
+                }
+            }
+            for (at, [a, b, c, d]) in totals.into_iter().enumerate() {
+                strip.write(first + at, row, &[simd.sum(a), simd.sum(b), simd.sum(c), simd.sum(d)]);
+            }
+        }
+        INPUTS
+    }
+}

@@ -1,0 +1,187 @@
+//! The prefill product. A tile of weights is unpacked once, with a row in each lane, and then
+//! meets all the inputs, a few at a time, in registers.
+
+use std::cell::RefCell;
+
+use siskin_model::Float;
+
+use super::decoders::Decoder;
+use super::matrix_vector::prefetch;
+use super::multiply::Strip;
+use crate::operand::BLOCK;
+use crate::simd::{Kernel, MAX_LANES, Simd};
+
+/// A tile is this many vectors of rows.
+const PANELS: usize = 2;
+/// For each block and panel: eight vectors of four codes a lane, the scales and the biases.
+const RECORD: usize = 10;
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Line(#[expect(dead_code, reason = "read through pointers")] [u8; 64]);
+
+thread_local! {
+    static TILE: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct MatrixMatrix<'a, D>(pub &'a Strip<'a>, pub D);
+
+impl<D: Decoder> Kernel for MatrixMatrix<'_, D> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let strip = self.0;
+        assert!(strip.columns() >= S::SPAN);
+        let mut memory = TILE.take();
+        let lines = strip.columns() / BLOCK * PANELS * RECORD;
+        memory.resize(memory.len().max(lines), Line([0; 64]));
+        let tile = Tile { simd, bytes: memory.as_mut_ptr().cast() };
+
+        for row in strip.rows.clone().step_by(PANELS * S::LANES) {
+            self.unpack(tile, row);
+            let mut input = 0;
+            while input < strip.inputs.len() {
+                input += match strip.inputs.len() - input {
+                    6.. if S::ROOMY => self.block::<S, 6>(tile, row, input),
+                    4.. => self.block::<S, 4>(tile, row, input),
+                    2.. => self.block::<S, 2>(tile, row, input),
+                    _ => self.block::<S, 1>(tile, row, input),
+                };
+            }
+        }
+        TILE.set(memory);
+    }
+}
+
+/// Has a record for each panel and each block of the strip's columns.
+#[derive(Clone, Copy)]
+struct Tile<S> {
+    simd: S,
+    bytes: *mut u8,
+}
+
+impl<S: Simd> Tile<S> {
+    #[inline(always)]
+    fn vector(self, block: usize, panel: usize, index: usize) -> *mut u8 {
+        self.bytes.wrapping_add(((block * RECORD + index) * PANELS + panel) * 4 * S::LANES)
+    }
+}
+
+impl<D: Decoder> MatrixMatrix<'_, D> {
+    #[inline(always)]
+    fn unpack<S: Simd>(&self, tile: Tile<S>, first_row: usize) {
+        let (strip, simd, columns) = (self.0, tile.simd, self.0.columns());
+        for panel in 0..PANELS {
+            let first_row = first_row + panel * S::LANES;
+            let mut rows = [[std::ptr::null(); 3]; MAX_LANES];
+            for lane in 0..S::LANES {
+                rows[lane] = strip.row(first_row + lane);
+            }
+            let ahead = strip.planes_at(first_row + S::LANES);
+            for done in (0..columns).step_by(S::SPAN) {
+                // The last span ends with the row, and so may unpack some blocks again.
+                let column = done.min(columns - S::SPAN);
+                prefetch::<S, D>(simd, ahead, S::LANES * done, S::LANES * S::SPAN);
+                // SAFETY: the span lies inside the rows, and the tile has its blocks.
+                unsafe {
+                    unpack_span::<S, D, 0>(tile, &rows, panel, column);
+                    unpack_span::<S, D, 1>(tile, &rows, panel, column);
+                    unpack_span::<S, D, 2>(tile, &rows, panel, column);
+                    unpack_span::<S, D, 3>(tile, &rows, panel, column);
+                }
+            }
+        }
+    }
+
+    /// Multiplies the tile by `INPUTS` inputs. Each result is summed block by block, the same
+    /// whichever inputs are beside it.
+    #[inline(always)]
+    fn block<S: Simd, const INPUTS: usize>(
+        &self,
+        tile: Tile<S>,
+        row: usize,
+        first: usize,
+    ) -> usize {
+        let (strip, simd) = (self.0, tile.simd);
+        let mut inputs = [strip.operand.quantized(strip.inputs[first]); INPUTS];
+        for at in 1..INPUTS {
+            inputs[at] = strip.operand.quantized(strip.inputs[first + at]);
+        }
+        let mut totals = [[simd.splat(0.0); PANELS]; INPUTS];
+        for block in 0..strip.columns() / BLOCK {
+            // SAFETY: the tile and the inputs have this block.
+            unsafe {
+                let mut dots = [[simd.zero(); PANELS]; INPUTS];
+                for step in 0..8 {
+                    let codes = [
+                        simd.load_bytes(tile.vector(block, 0, step)),
+                        simd.load_bytes(tile.vector(block, 1, step)),
+                    ];
+                    for at in 0..INPUTS {
+                        let half = inputs[at].halves[step / 4].as_ptr();
+                        let values = simd.splat_bytes(half.add(16 * block + 4 * (step % 4)));
+                        for panel in 0..PANELS {
+                            dots[at][panel] =
+                                simd.dot(D::WIDE, dots[at][panel], codes[panel], values);
+                        }
+                    }
+                }
+                for at in 0..INPUTS {
+                    let scale = simd.splat(*inputs[at].scales.get_unchecked(block));
+                    let sum = simd.splat(*inputs[at].sums.get_unchecked(block));
+                    for panel in 0..PANELS {
+                        let scales = simd.load(Float::F32, tile.vector(block, panel, 8));
+                        let biases = simd.load(Float::F32, tile.vector(block, panel, 9));
+                        let dot = simd.mul(simd.finish_dot(D::WIDE, dots[at][panel]), scales);
+                        let total = simd.mul_add(biases, sum, totals[at][panel]);
+                        totals[at][panel] = simd.mul_add(dot, scale, total);
+                    }
+                }
+            }
+        }
+        for at in 0..INPUTS {
+            let mut values = [0.0; PANELS * MAX_LANES];
+            for panel in 0..PANELS {
+                // SAFETY: `values` has room for every panel.
+                unsafe { simd.store(values.as_mut_ptr().add(panel * S::LANES), totals[at][panel]) };
+            }
+            strip.write(first + at, row, &values[..PANELS * S::LANES]);
+        }
+        INPUTS
+    }
+}
+
+/// Transposes one part of a span: its first codes, last codes, scales or biases. One part fills
+/// the registers, and the compiler drops the decoding of the others.
+#[inline(always)]
+unsafe fn unpack_span<S: Simd, D: Decoder, const PART: usize>(
+    tile: Tile<S>,
+    rows: &[[*const u8; 3]; MAX_LANES],
+    panel: usize,
+    column: usize,
+) {
+    let simd = tile.simd;
+    let mut vectors = [simd.zero(); MAX_LANES];
+    for lane in 0..S::LANES {
+        // SAFETY: the caller's rows have the span.
+        let span = unsafe { D::decode(simd, rows[lane], column) };
+        vectors[lane] = match PART {
+            0 | 1 => span.codes[PART],
+            2 => simd.to_bits(span.scales),
+            _ => simd.to_bits(simd.mul_add(span.scales, simd.splat(D::offset::<S>()), span.biases)),
+        };
+    }
+    simd.transpose(&mut vectors);
+    for lane in 0..S::LANES {
+        let index = match PART {
+            0 | 1 => 4 * PART + lane % 4,
+            _ if lane % 4 == 0 => 6 + PART,
+            _ => continue,
+        };
+        // SAFETY: the caller's tile has the span's blocks.
+        unsafe {
+            simd.store_bytes(tile.vector(column / BLOCK + lane / 4, panel, index), vectors[lane])
+        };
+    }
+}

@@ -1,0 +1,154 @@
+//! Work on one row of activations, as plain loops that the compiler vectorizes.
+
+use siskin_model::{Activation, Pairing};
+
+use crate::operand::{BLOCK, QuantizedMut};
+use crate::simd::Isa;
+
+/// Adding this rounds a small float to an integer, which is left in its low bits.
+const ROUNDER: f32 = 12_582_912.0;
+
+/// `e^x` to two units in the last place, without a branch. It stops at about `e^±87`.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    let x = x.clamp(-87.0, 87.0);
+    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+    let power = shifted - ROUNDER;
+    // The first part of ln 2 is short enough for an exact product.
+    let rest = x - power * (355.0 / 512.0) + power * 2.121_944_4e-4;
+    let mut series = 1.0 / 720.0;
+    for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series * rest + term;
+    }
+    series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+}
+
+/// Combines values in 16 independent lanes, which the compiler may not do for floats by itself.
+#[inline(always)]
+pub fn reduce(
+    values: &[f32],
+    start: f32,
+    map: impl Fn(f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let mut lanes = [start; 16];
+    let (chunks, rest) = values.as_chunks::<16>();
+    for chunk in chunks {
+        for lane in 0..16 {
+            lanes[lane] = join(lanes[lane], map(chunk[lane]));
+        }
+    }
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = join(lanes[lane], lanes[lane + half]);
+        }
+    }
+    rest.iter().fold(lanes[0], |all, &value| join(all, map(value)))
+}
+
+/// Applies an RMS norm in place.
+pub fn norm(isa: Isa, values: &mut [f32], weights: Option<&[f32]>, epsilon: f32) {
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            let squares = reduce(values, 0.0, |value| value * value, |a, b| a + b);
+            let scale = (squares / values.len() as f32 + epsilon).sqrt().recip();
+            match weights {
+                Some(weights) => {
+                    values.iter_mut().zip(weights).for_each(|(x, w)| *x = *x * scale * w)
+                }
+                None => values.iter_mut().for_each(|x| *x *= scale),
+            }
+        },
+    );
+}
+
+/// `sum = (sum + share * values) * scale`.
+pub fn accumulate(isa: Isa, sum: &mut [f32], values: &[f32], share: f32, scale: f32) {
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            sum.iter_mut()
+                .zip(values)
+                .for_each(|(sum, value)| *sum = (*sum + share * value) * scale)
+        },
+    );
+}
+
+/// `hidden = activation(gate) * up`.
+pub fn gate(isa: Isa, activation: Activation, hidden: &mut [f32], gate: &[f32], up: &[f32]) {
+    // Both are `x * sigmoid(linear * x + cubic * x^3)`.
+    let (linear, cubic) = match activation {
+        Activation::Silu => (1.0, 0.0),
+        Activation::Gelu => (1.595_769, 1.595_769 * 0.044_715),
+    };
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            for ((hidden, &x), up) in hidden.iter_mut().zip(gate).zip(up) {
+                *hidden = x / (1.0 + exp(-x * (linear + cubic * x * x))) * up;
+            }
+        },
+    );
+}
+
+/// Scales logits, and then limits them to `cap` with a tanh.
+pub fn soften(isa: Isa, logits: &mut [f32], scale: f32, cap: Option<f32>) {
+    isa.vectorize(
+        #[inline(always)]
+        || match cap {
+            None => logits.iter_mut().for_each(|logit| *logit *= scale),
+            Some(cap) => {
+                let scale = 2.0 * scale / cap;
+                for logit in logits {
+                    *logit = cap - 2.0 * cap / (exp(*logit * scale) + 1.0);
+                }
+            }
+        },
+    );
+}
+
+/// Turns the first pairs of a head, each by its cosine and sine.
+pub fn rotate(isa: Isa, head: &mut [f32], pairing: Pairing, rotations: &[[f32; 2]]) {
+    let turn = |a: &mut f32, b: &mut f32, &[cosine, sine]: &[f32; 2]| {
+        (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
+    };
+    isa.vectorize(
+        #[inline(always)]
+        || match pairing {
+            Pairing::Halves => {
+                let (first, second) = head.split_at_mut(head.len() / 2);
+                first.iter_mut().zip(second).zip(rotations).for_each(|((a, b), by)| turn(a, b, by));
+            }
+            Pairing::Neighbours => {
+                let pairs = head.as_chunks_mut().0.iter_mut();
+                pairs.zip(rotations).for_each(|([a, b], by)| turn(a, b, by));
+            }
+        },
+    );
+}
+
+/// Rounds each block to signed bytes with a scale of its own, so that an outlier channel costs
+/// only its own block any precision.
+pub fn quantize(isa: Isa, values: &[f32], out: QuantizedMut) {
+    let QuantizedMut { halves: [first, last], scales, sums } = out;
+    isa.vectorize(
+        #[inline(always)]
+        || {
+            for (index, block) in values.as_chunks::<BLOCK>().0.iter().enumerate() {
+                // The bits of a magnitude sort as it does, and integers reduce in any order.
+                let largest = block.iter().fold(0, |most, value| most.max(value.abs().to_bits()));
+                let scale = f32::from_bits(largest) / 127.0;
+                let inverse = if scale > 1e-30 { scale.recip() } else { 0.0 };
+                let (mut codes, mut sum) = ([0; BLOCK], 0);
+                for at in 0..BLOCK {
+                    codes[at] = (block[at] * inverse + ROUNDER).to_bits() as u8;
+                    sum += i32::from(codes[at].cast_signed());
+                }
+                first[16 * index..][..16].copy_from_slice(&codes[..16]);
+                last[16 * index..][..16].copy_from_slice(&codes[16..]);
+                (scales[index], sums[index]) = (scale, scale * sum as f32);
+            }
+        },
+    );
+}

@@ -1,0 +1,259 @@
+//! Every kernel, on every instruction set here, against scalar arithmetic in f64.
+
+use half::{bf16, f16};
+use siskin_engine::Phase;
+use siskin_model::{
+    Activation, Attention, Float, Format, Heads, Matrix, Pairing, UnitId, VectorId,
+};
+
+use super::attend::{Query, attend, combine, partial_width};
+use super::multiply::{Product, Weights, multiply};
+use super::rowwise;
+use crate::cache::{LayerCache, TILE};
+use crate::machine::Machine;
+use crate::operand::{BLOCK, Operand};
+use crate::simd::Isa;
+use crate::threads::Threads;
+
+fn noise(seed: u64, count: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+fn encode(float: Float, value: f32) -> Vec<u8> {
+    match float {
+        Float::F32 => value.to_le_bytes().into(),
+        Float::F16 => f16::from_f32(value).to_le_bytes().into(),
+        Float::BF16 => bf16::from_f32(value).to_le_bytes().into(),
+    }
+}
+
+/// Planes with every code and scales of both signs, each after `offset` bytes of NaN.
+fn random_planes(matrix: &Matrix, offset: usize) -> [Vec<u8>; 3] {
+    let mut random = fastrand::Rng::with_seed(matrix.columns as u64);
+    let mut planes = [(); 3].map(|()| vec![0xff; offset]);
+    let row_bytes = matrix.format.row_bytes(matrix.format.block());
+    for _ in 0..matrix.rows * matrix.columns / matrix.format.block() {
+        let [first, second] = [(); 2].map(|()| random.f32() - 0.5);
+        let mut codes = vec![0; row_bytes[0]];
+        random.fill(&mut codes);
+        match matrix.format {
+            Format::Float(float) => codes = encode(float, first),
+            Format::Q4_0 | Format::Q8_0 => codes[..2].copy_from_slice(&encode(Float::F16, first)),
+            Format::Affine { scales, .. } => {
+                planes[1].extend(encode(scales, first));
+                planes[2].extend(encode(scales, 8.0 * second));
+            }
+        }
+        planes[0].extend(codes);
+    }
+    planes
+}
+
+fn formats() -> Vec<Format> {
+    let affine = [4, 8].map(|bits| Float::ALL.map(|scales| Format::Affine { bits, scales }));
+    [&[Format::Q4_0, Format::Q8_0], &Float::ALL.map(Format::Float)[..], affine.as_flattened()]
+        .concat()
+}
+
+/// The values that a kernel for this format takes as its input.
+fn as_seen(operand: &Operand, row: u32, format: Format) -> Vec<f32> {
+    if let Format::Float(_) = format {
+        return operand.values(row).into();
+    }
+    let quantized = operand.quantized(row);
+    let value = |(at, exact): (usize, &f32)| {
+        let (block, within) = (at / BLOCK, at % BLOCK);
+        let code = quantized.halves[within / 16][16 * block + within % 16].cast_signed();
+        let value = quantized.scales[block] * f32::from(code);
+        assert!((value - exact).abs() <= 0.501 * quantized.scales[block]);
+        value
+    };
+    operand.values(row).iter().enumerate().map(value).collect()
+}
+
+fn check_product(machine: &Machine, matrix: Matrix, offset: usize) {
+    let Matrix { rows, columns, format, .. } = matrix;
+    let planes = random_planes(&matrix, offset);
+    let weights = Weights::new(&matrix, planes.each_ref().map(|plane| &plane[offset..]));
+    let mut operand = Operand::new(13 * columns).unwrap();
+    operand.fill(machine, [13, columns], |row, values| match row {
+        // The largest codes everywhere, which is where narrow sums would overflow.
+        0 => values.fill(-3.0),
+        1 => values.fill(0.0),
+        _ => {
+            values.copy_from_slice(&noise(row as u64, columns));
+            values[row] *= 50.0;
+        }
+    });
+    let product = |inputs: &[u32]| {
+        let mut output = vec![f32::NAN; inputs.len() * (rows + 1)];
+        multiply(
+            machine,
+            &operand,
+            [Product { weights, inputs, output: &mut output, stride: rows + 1 }],
+        );
+        output
+    };
+
+    let inputs = [12, 0, 3, 1, 2, 4, 5, 6, 7, 8, 9, 10, 11];
+    let label = format!("{} {:?} {matrix:?}", machine.isa.name(), machine.phase);
+    let mut decoded = vec![0.0; columns];
+    for (&input, output) in inputs.iter().zip(product(&inputs).chunks(rows + 1)) {
+        assert!(output[rows].is_nan(), "{label} wrote past its rows");
+        assert_eq!(output[..rows], product(&[input])[..rows], "{label} depends on other inputs");
+        let seen = as_seen(&operand, input, format);
+        for (row, &result) in output[..rows].iter().enumerate() {
+            weights.decode_row(row, &mut decoded);
+            let terms = decoded.iter().zip(&seen).map(|(&a, &b)| f64::from(a) * f64::from(b));
+            let (exact, size) =
+                terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+            let error = (f64::from(result) - exact).abs();
+            assert!(
+                error <= 16.0 * f64::from(f32::EPSILON) * size,
+                "{label}: {result} for {exact}"
+            );
+        }
+    }
+}
+
+#[test]
+fn products_match_the_scalar_decoders_at_real_offsets() {
+    for (isa, phase) in
+        Isa::available().into_iter().flat_map(|isa| [(isa, Phase::Prefill), (isa, Phase::Decode)])
+    {
+        let threads = Threads::new(2).unwrap();
+        let machine = Machine { threads, isa, phase, vectors: Vec::new(), epsilon: 0.0 };
+        for format in formats() {
+            // Gemma's widths, and the odd offsets at which its published shards begin.
+            let shapes = [
+                (37, 704, 64_099),
+                (8, 2816, 70_030),
+                (65, 2112, 3),
+                (3, 64, 1),
+                (5, 32, 2),
+                (33, 160, 1),
+                (2, 24, 1),
+            ];
+            for (rows, columns, offset) in shapes {
+                if columns % format.block() == 0 {
+                    check_product(
+                        &machine,
+                        Matrix { format, rows, columns, first_piece: 0 },
+                        offset,
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn attention_matches_a_plain_softmax_however_it_is_split() {
+    let unused = Matrix { format: Format::Q4_0, rows: 0, columns: 0, first_piece: 0 };
+    let (length, scale) = (3 * TILE + 5, 0.7);
+    for (isa, size) in
+        Isa::available().into_iter().flat_map(|isa| [8, 64, 112, 512].map(|size| (isa, size)))
+    {
+        let attention = Attention {
+            unit: UnitId(0),
+            norm: VectorId(0),
+            query: unused,
+            key: unused,
+            value: None,
+            output: unused,
+            shape: Heads { query_heads: 2, kv_heads: 2, size },
+            query_norm: None,
+            key_norm: None,
+            value_norm: false,
+            rope: 0,
+            score_scale: scale,
+            window: None,
+            output_norm: None,
+            branch_scale: 1.0,
+        };
+        let mut cache = LayerCache::new(&attention, length).unwrap();
+        let rounded =
+            |seed| Vec::from_iter(noise(seed, size).into_iter().map(|x| f16::from_f32(x).to_f32()));
+        let pairs: Vec<_> =
+            (0..length as u64).map(|at| (rounded(2 * at), rounded(2 * at + 1))).collect();
+        for (position, (key, value)) in pairs.iter().enumerate() {
+            cache.tile_mut(position).nth(1).unwrap().write(position, key, value);
+        }
+
+        let values = noise(999, 7 * size);
+        let visible = [0..1, 0..length, 63..65, 70..130, 128..192, 190..length, 5..180];
+        let queries =
+            values.chunks(size).zip(visible).map(|(values, visible)| Query { values, visible });
+        let queries: Vec<_> = queries.collect();
+        let width = partial_width(size);
+        let parts = [0..1, 1..4].map(|tiles| {
+            let mut partials = vec![f32::NAN; 7 * width];
+            attend(isa, &queries, scale, cache.head(1), tiles, &mut partials);
+            partials
+        });
+        for (at, query) in queries.iter().enumerate() {
+            let mut output = vec![f32::NAN; size];
+            combine(parts.iter().map(|partials| &partials[at * width..][..width]), &mut output);
+            let seen = &pairs[query.visible.clone()];
+            let score = |key: &[f32]| {
+                key.iter().zip(query.values).map(|(&a, &b)| f64::from(a * b * scale)).sum()
+            };
+            let weights: Vec<_> = seen.iter().map(|(key, _)| f64::exp(score(key))).collect();
+            for (lane, &result) in output.iter().enumerate() {
+                let sum: f64 =
+                    seen.iter().zip(&weights).map(|(pair, w)| f64::from(pair.1[lane]) * w).sum();
+                let exact = sum / weights.iter().sum::<f64>();
+                assert!((f64::from(result) - exact).abs() < 2e-5, "{} {size} {at}", isa.name());
+            }
+        }
+    }
+}
+
+#[test]
+fn row_kernels_match_their_formulas() {
+    let (values, others) = (Vec::from_iter(noise(1, 712).iter().map(|x| 12.0 * x)), noise(2, 712));
+    let check = |results: &[f32], exact: &dyn Fn(usize, f64, f64) -> f64| {
+        for (at, &result) in results.iter().enumerate() {
+            let exact = exact(at, values[at].into(), others[at].into());
+            assert!(
+                (f64::from(result) - exact).abs() < 5e-6 * exact.abs().max(1.0),
+                "{result} {exact}"
+            );
+        }
+    };
+    let apply = |change: &dyn Fn(&mut [f32])| {
+        let mut results = values.clone();
+        change(&mut results);
+        results
+    };
+    for isa in Isa::available() {
+        let size = (values.iter().map(|&x| f64::from(x * x)).sum::<f64>() / 712.0 + 0.5).sqrt();
+        check(&apply(&|x| rowwise::norm(isa, x, Some(&others), 0.5)), &|_, x, w| x / size * w);
+        check(&apply(&|x| rowwise::accumulate(isa, x, &others, 0.25, 3.0)), &|_, x, y| {
+            (x + y / 4.0) * 3.0
+        });
+        check(&apply(&|x| rowwise::soften(isa, x, 2.0, Some(30.0))), &|_, x, _| {
+            30.0 * (x / 15.0).tanh()
+        });
+
+        let gated =
+            |activation| apply(&|hidden| rowwise::gate(isa, activation, hidden, &values, &others));
+        check(&gated(Activation::Silu), &|_, x, up| x / (1.0 + (-x).exp()) * up);
+        let inner = |x: f64| (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
+        check(&gated(Activation::Gelu), &|_, x, up| 0.5 * x * (1.0 + inner(x).tanh()) * up);
+
+        let quarter_turns =
+            |pairing| apply(&|head| rowwise::rotate(isa, head, pairing, &[[0.0, 1.0]; 3]));
+        check(&quarter_turns(Pairing::Halves), &|at, x, _| match at {
+            0..3 => (-values[at + 356]).into(),
+            356..359 => values[at - 356].into(),
+            _ => x,
+        });
+        check(&quarter_turns(Pairing::Neighbours), &|at, x, _| match at {
+            0 | 2 | 4 => (-values[at + 1]).into(),
+            1 | 3 | 5 => values[at - 1].into(),
+            _ => x,
+        });
+    }
+}

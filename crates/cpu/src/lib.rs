@@ -1,0 +1,18 @@
+//! The CPU back end: blocks over a thread pool, and kernels over a small SIMD trait.
+
+mod attention;
+mod backend;
+mod cache;
+#[allow(unsafe_code)]
+mod kernels;
+mod machine;
+mod mlp;
+mod operand;
+mod scratch;
+#[allow(unsafe_code)]
+mod simd;
+#[allow(unsafe_code)]
+mod threads;
+
+pub use backend::Cpu;
+pub use simd::Isa;

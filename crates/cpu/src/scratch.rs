@@ -1,0 +1,114 @@
+//! The activations of one step.
+
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use siskin_engine::{Result, staged_rows};
+use siskin_model::Spec;
+use siskin_pager::Pages;
+
+use crate::attention::partial_floats;
+use crate::operand::Operand;
+
+/// Attention and the dense MLP are wide, so they take a step's rows in strips of this many.
+pub const STRIP: usize = 256;
+
+pub struct Floats(Pages);
+
+impl Floats {
+    pub fn new(count: usize) -> Result<Self> {
+        Ok(Self(Pages::new(4 * count)?))
+    }
+}
+
+impl Deref for Floats {
+    type Target = [f32];
+
+    #[inline]
+    fn deref(&self) -> &[f32] {
+        cast_slice(&self.0)
+    }
+}
+
+impl DerefMut for Floats {
+    fn deref_mut(&mut self) -> &mut [f32] {
+        cast_slice_mut(&mut self.0)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Sizes {
+    stream: usize,
+    staged: usize,
+    /// Two projections side by side: gate and up, or the queries and the keys with the values.
+    projected: usize,
+    hidden: usize,
+    partials: usize,
+    router: usize,
+}
+
+impl Sizes {
+    fn new(spec: &Spec, capacity: usize) -> Self {
+        let strip = capacity.min(STRIP);
+        let staged = spec.most(|layer| staged_rows(capacity, layer.router.top));
+        let mlp = spec.most(|layer| {
+            let dense = layer.dense.as_ref().map_or(0, |dense| strip * dense.mlp.up.rows);
+            dense.max(staged * layer.experts.mlp.up.rows)
+        });
+        let queries = strip * spec.most(|layer| layer.attention.shape.query_width());
+        let pairs = strip * spec.most(|layer| 2 * layer.attention.shape.kv_width());
+        Self {
+            stream: capacity * spec.width,
+            staged: staged * spec.width,
+            projected: (2 * mlp).max(queries + pairs),
+            hidden: mlp.max(queries),
+            partials: spec.most(|layer| partial_floats(layer.attention.shape)),
+            router: capacity * spec.most(|layer| layer.router.matrix.rows),
+        }
+    }
+}
+
+pub struct Scratch {
+    pub capacity: usize,
+    /// The residual stream.
+    pub stream: Floats,
+    /// The normed stream.
+    pub input: Operand,
+    pub projected: Floats,
+    /// The input of an MLP's down projection, or of attention's output projection.
+    pub hidden: Operand,
+    pub partials: Floats,
+    /// The output of attention, and then of the dense MLP.
+    pub branch: Floats,
+    pub router: Floats,
+    /// Expert outputs that wait to be folded.
+    pub staged: Floats,
+    /// The weighted sum of each row's experts.
+    pub sum: Floats,
+}
+
+impl Scratch {
+    pub fn bytes(spec: &Spec, capacity: usize) -> usize {
+        let Sizes { stream, staged, projected, hidden, partials, router } =
+            Sizes::new(spec, capacity);
+        4 * (3 * stream + staged + projected + partials + router)
+            + Operand::bytes(stream)
+            + Operand::bytes(hidden)
+    }
+
+    pub fn new(spec: &Spec, capacity: usize) -> Result<Self> {
+        let sizes = Sizes::new(spec, capacity);
+        Ok(Self {
+            capacity,
+            stream: Floats::new(sizes.stream)?,
+            input: Operand::new(sizes.stream)?,
+            projected: Floats::new(sizes.projected)?,
+            hidden: Operand::new(sizes.hidden)?,
+            partials: Floats::new(sizes.partials)?,
+            branch: Floats::new(sizes.stream)?,
+            router: Floats::new(sizes.router)?,
+            staged: Floats::new(sizes.staged)?,
+            sum: Floats::new(sizes.stream)?,
+        })
+    }
+}

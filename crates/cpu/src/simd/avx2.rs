@@ -1,0 +1,144 @@
+//! AVX2 with FMA and F16C, with or without AVX-VNNI's dot product.
+
+use std::arch::x86_64::*;
+
+use siskin_model::Float;
+
+use super::{Kernel, MAX_LANES, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx2")
+            && is_x86_feature_detected!("fma")
+            && is_x86_feature_detected!("f16c")
+            && (!VNNI || is_x86_feature_detected!("avxvnni"));
+        present.then_some(Self(()))
+    }
+}
+
+impl Avx2<false> {
+    pub fn enter<K: Kernel>(self, kernel: K) -> K::Output {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<K: Kernel>(simd: Avx2<false>, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
+}
+
+impl Avx2<true> {
+    pub fn enter<K: Kernel>(self, kernel: K) -> K::Output {
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn enabled<K: Kernel>(simd: Avx2<true>, kernel: K) -> K::Output {
+            kernel.run(simd)
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(self, kernel) }
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    const LANES: usize = 8;
+    const ROOMY: bool = false;
+    const SIGNED_BYTES: bool = !VNNI;
+
+    type Floats = __m256;
+    type Bytes = __m256i;
+
+    operations! {
+        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
+        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
+        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn sum(values: __m256) -> f32 {
+            let four = _mm_add_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps::<1>(values));
+            let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+        }
+        fn to_bits(values: __m256) -> __m256i { _mm256_castps_si256(values) }
+        @unsafe fn load(float: Float, from: *const u8) -> __m256 {
+            match float {
+                Float::F32 => _mm256_loadu_ps(from.cast()),
+                Float::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
+                Float::BF16 => {
+                    let words = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
+                }
+            }
+        }
+        @unsafe fn store(to: *mut f32, values: __m256) { _mm256_storeu_ps(to, values) }
+
+        @unsafe fn spread_blocks(from: *const f32) -> __m256 {
+            let pair = _mm256_castpd_ps(_mm256_set1_pd(from.cast::<f64>().read_unaligned()));
+            _mm256_permutevar_ps(pair, _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1))
+        }
+        @unsafe fn spread_groups(float: Float, from: *const u8) -> __m256 {
+            match float {
+                Float::F32 => _mm256_set1_ps(from.cast::<f32>().read_unaligned()),
+                Float::F16 => _mm256_cvtph_ps(_mm_set1_epi16(from.cast::<i16>().read_unaligned())),
+                Float::BF16 => {
+                    let words = _mm256_set1_epi16(from.cast::<i16>().read_unaligned());
+                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
+                }
+            }
+        }
+        @unsafe fn spread_halves(from: *const u8, record: usize) -> __m256 {
+            let first = _mm_set1_epi16(from.cast::<i16>().read_unaligned());
+            let second = _mm_set1_epi16(from.add(record).cast::<i16>().read_unaligned());
+            _mm256_cvtph_ps(_mm_blend_epi32::<0b1100>(first, second))
+        }
+
+        fn zero() -> __m256i { _mm256_setzero_si256() }
+        @unsafe fn load_bytes(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
+        @unsafe fn store_bytes(to: *mut u8, bytes: __m256i) { _mm256_storeu_si256(to.cast(), bytes) }
+        @unsafe fn splat_bytes(from: *const u8) -> __m256i { _mm256_set1_epi32(from.cast::<i32>().read_unaligned()) }
+        @unsafe fn load_quads(from: *const u8, stride: usize) -> __m256i {
+            _mm256_loadu2_m128i(from.add(stride).cast(), from.cast())
+        }
+        fn nibbles(bytes: __m256i) -> [__m256i; 2] {
+            let mask = _mm256_set1_epi8(15);
+            [_mm256_and_si256(bytes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), mask)]
+        }
+        fn interleave(pair: [__m256i; 2]) -> [__m256i; 2] {
+            [_mm256_unpacklo_epi8(pair[0], pair[1]), _mm256_unpackhi_epi8(pair[0], pair[1])]
+        }
+        fn flip_sign(bytes: __m256i) -> __m256i { _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)) }
+        fn transpose(rows: &mut [__m256i; MAX_LANES]) {
+            let mut quads = [_mm256_setzero_si256(); 8];
+            for at in [0, 4] {
+                let low = [_mm256_unpacklo_epi32(rows[at], rows[at + 1]), _mm256_unpacklo_epi32(rows[at + 2], rows[at + 3])];
+                let high = [_mm256_unpackhi_epi32(rows[at], rows[at + 1]), _mm256_unpackhi_epi32(rows[at + 2], rows[at + 3])];
+                quads[at] = _mm256_unpacklo_epi64(low[0], low[1]);
+                quads[at + 1] = _mm256_unpackhi_epi64(low[0], low[1]);
+                quads[at + 2] = _mm256_unpacklo_epi64(high[0], high[1]);
+                quads[at + 3] = _mm256_unpackhi_epi64(high[0], high[1]);
+            }
+            for at in 0..4 {
+                rows[at] = _mm256_permute2x128_si256::<0x20>(quads[at], quads[at + 4]);
+                rows[at + 4] = _mm256_permute2x128_si256::<0x31>(quads[at], quads[at + 4]);
+            }
+        }
+
+        // Without VNNI, products come in pairs that saturate at 16 bits. Eight steps of 4-bit
+        // codes stay below that; an 8-bit code does so for one step, once its sign is moved.
+        fn dot(wide: bool, total: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+            if VNNI {
+                _mm256_dpbusd_avx_epi32(total, codes, inputs)
+            } else if wide {
+                let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
+                _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            } else {
+                _mm256_add_epi16(total, _mm256_maddubs_epi16(codes, inputs))
+            }
+        }
+        fn finish_dot(wide: bool, total: __m256i) -> __m256 {
+            _mm256_cvtepi32_ps(if VNNI || wide { total } else { _mm256_madd_epi16(total, _mm256_set1_epi16(1)) })
+        }
+
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

@@ -1,0 +1,181 @@
+//! The vector operations that kernels are written in, and the choice among their implementations.
+//!
+//! A vector is a row of *quads* of 128 bits. Quantized kernels give each quad one block of 32
+//! values, so the same code serves every width.
+
+/// Implements methods of [`Simd`] whose bodies are intrinsics.
+macro_rules! operations {
+    ($($(@$unsafety:ident)? fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        $($unsafety)? fn $name(self, $($argument: $type),*) $(-> $result)? {
+            // SAFETY: `self` exists only on a CPU that has these instructions, and the callers
+            // of unsafe methods vouch for their pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+use siskin_model::Float;
+
+/// The most lanes that a vector has.
+pub const MAX_LANES: usize = 16;
+
+/// Proof that the CPU has an instruction set. Unsafe methods need only that their pointer is
+/// valid for the bytes that they describe; none needs alignment.
+pub trait Simd: Copy {
+    /// Lanes of 32 bits.
+    const LANES: usize;
+    /// The values that two vectors of byte codes cover.
+    const SPAN: usize = 8 * Self::LANES;
+    /// Whether there are 32 vector registers, and not 16.
+    const ROOMY: bool;
+    /// Whether [`Self::dot`] takes codes of eight bits as signed.
+    const SIGNED_BYTES: bool;
+
+    type Floats: Copy;
+    type Bytes: Copy;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    fn sum(self, values: Self::Floats) -> f32;
+    fn to_bits(self, values: Self::Floats) -> Self::Bytes;
+    unsafe fn load(self, float: Float, from: *const u8) -> Self::Floats;
+    unsafe fn store(self, to: *mut f32, values: Self::Floats);
+
+    /// Fills quad `q` with `from[q]`.
+    unsafe fn spread_blocks(self, from: *const f32) -> Self::Floats;
+    /// Fills quad `q` with value `q / 2` of an array.
+    unsafe fn spread_groups(self, float: Float, from: *const u8) -> Self::Floats;
+    /// Fills quad `q` with the f16 that begins record `q`. Records are of 18 or 34 bytes,
+    /// and may be read whole.
+    unsafe fn spread_halves(self, from: *const u8, record: usize) -> Self::Floats;
+
+    fn zero(self) -> Self::Bytes;
+    unsafe fn load_bytes(self, from: *const u8) -> Self::Bytes;
+    unsafe fn store_bytes(self, to: *mut u8, bytes: Self::Bytes);
+    /// Fills every lane with the same four bytes.
+    unsafe fn splat_bytes(self, from: *const u8) -> Self::Bytes;
+    /// Loads quad `q` from `from + q * stride`.
+    unsafe fn load_quads(self, from: *const u8, stride: usize) -> Self::Bytes;
+    /// The low and the high halves of each byte.
+    fn nibbles(self, bytes: Self::Bytes) -> [Self::Bytes; 2];
+    /// Within each quad, alternates the bytes of the two.
+    fn interleave(self, pair: [Self::Bytes; 2]) -> [Self::Bytes; 2];
+    /// Converts between signed bytes and the same plus 128.
+    fn flip_sign(self, bytes: Self::Bytes) -> Self::Bytes;
+    /// Transposes the lanes of the first [`Self::LANES`] vectors.
+    fn transpose(self, rows: &mut [Self::Bytes; MAX_LANES]);
+
+    /// Adds to each lane the products of its four codes with four signed inputs. Codes have
+    /// eight bits if `wide`, and else four. A total may take up to eight such steps.
+    fn dot(
+        self,
+        wide: bool,
+        total: Self::Bytes,
+        codes: Self::Bytes,
+        inputs: Self::Bytes,
+    ) -> Self::Bytes;
+    fn finish_dot(self, wide: bool, total: Self::Bytes) -> Self::Floats;
+
+    /// A hint, which is safe at any address.
+    fn prefetch(self, address: *const u8);
+}
+
+/// Work that is compiled once for each instruction set. `run` and all that it calls must be
+/// `#[inline(always)]`, or they are compiled for the baseline CPU.
+pub trait Kernel {
+    type Output;
+
+    fn run<S: Simd>(self, simd: S) -> Self::Output;
+}
+
+/// An instruction set that this CPU has.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa(Kind);
+
+#[derive(Clone, Copy, Debug)]
+enum Kind {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2<false>),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(avx2::Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+}
+
+impl Isa {
+    /// Fastest first.
+    pub fn available() -> Vec<Self> {
+        let kinds = [
+            #[cfg(target_arch = "x86_64")]
+            avx512::Avx512::detect().map(Kind::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Kind::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            avx2::Avx2::detect().map(Kind::Avx2),
+            Some(Kind::Portable),
+        ];
+        kinds.into_iter().flatten().map(Self).collect()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            Kind::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni(_) => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(_) => "avx512-vnni",
+        }
+    }
+
+    /// This set, or a narrower one if the shape of the work does not suit its lanes.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub(crate) fn narrowed(self, suits: impl Fn(usize) -> bool) -> Self {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(wide) if !suits(16) => Self(Kind::Avx2(wide.narrow())).narrowed(suits),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(_) | Kind::AvxVnni(_) if !suits(8) => Self(Kind::Portable),
+            _ => self,
+        }
+    }
+
+    pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        match self.0 {
+            Kind::Portable => kernel.run(portable::Portable),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2(simd) => simd.enter(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Kind::AvxVnni(simd) => simd.enter(kernel),
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512(simd) => simd.enter(kernel),
+        }
+    }
+
+    /// Lets the compiler vectorize plain loops with this set. Mark the closure `#[inline(always)]`.
+    pub(crate) fn vectorize<T>(self, loops: impl FnOnce() -> T) -> T {
+        struct Plain<F>(F);
+        impl<T, F: FnOnce() -> T> Kernel for Plain<F> {
+            type Output = T;
+
+            #[inline(always)]
+            fn run<S: Simd>(self, _: S) -> T {
+                self.0()
+            }
+        }
+        self.run(Plain(loops))
+    }
+}

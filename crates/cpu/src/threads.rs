@@ -1,0 +1,188 @@
+//! A persistent thread pool. A token takes some 300 parallel steps of well under a millisecond,
+//! so workers stay awake between them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+use std::{hint, io, mem};
+
+/// How long an idle worker polls before it sleeps.
+const PATIENCE: Duration = Duration::from_micros(500);
+
+struct Job {
+    /// Borrowed from the caller of `run`, and valid only while some task is unfinished.
+    task: &'static (dyn Fn(usize) + Sync),
+    count: usize,
+    claimed: AtomicUsize,
+    finished: AtomicUsize,
+    panicked: AtomicBool,
+}
+
+impl Job {
+    fn work(&self) {
+        let mut finished = 0;
+        loop {
+            let index = self.claimed.fetch_add(1, Relaxed);
+            if index >= self.count {
+                break;
+            }
+            if catch_unwind(AssertUnwindSafe(|| (self.task)(index))).is_err() {
+                self.panicked.store(true, Relaxed);
+            }
+            finished += 1;
+        }
+        self.finished.fetch_add(finished, Release);
+    }
+}
+
+#[derive(Default)]
+struct Board {
+    job: Option<Arc<Job>>,
+    sleepers: usize,
+    closed: bool,
+}
+
+#[derive(Default)]
+struct Shared {
+    board: Mutex<Board>,
+    /// Counts changes to the board, so that workers can poll without the lock.
+    version: AtomicUsize,
+    changed: Condvar,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Board> {
+        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn post(&self, change: impl FnOnce(&mut Board)) {
+        let mut board = self.lock();
+        change(&mut board);
+        self.version.fetch_add(1, Release);
+        if board.sleepers > 0 {
+            self.changed.notify_all();
+        }
+    }
+
+    fn serve(&self) {
+        let mut seen = 0;
+        loop {
+            let idle = Instant::now();
+            poll(|| self.version.load(Acquire) != seen || idle.elapsed() > PATIENCE);
+            let mut board = self.lock();
+            board.sleepers += 1;
+            board = (self.changed.wait_while(board, |_| self.version.load(Acquire) == seen))
+                .unwrap_or_else(PoisonError::into_inner);
+            board.sleepers -= 1;
+            seen = self.version.load(Acquire);
+            let Some(job) = board.job.clone().filter(|_| !board.closed) else { return };
+            drop(board);
+            job.work();
+        }
+    }
+}
+
+/// Yields now and then, so that a read thread gets a core even when there are only two.
+fn poll(done: impl Fn() -> bool) {
+    for turn in 1usize.. {
+        match (done(), turn % 64) {
+            (true, _) => return,
+            (false, 0) => thread::yield_now(),
+            (false, _) => hint::spin_loop(),
+        }
+    }
+}
+
+pub struct Threads {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+}
+
+impl Threads {
+    /// The calling thread is one of `count`.
+    pub fn new(count: usize) -> io::Result<Self> {
+        let mut threads = Self { shared: Arc::default(), workers: Vec::new() };
+        for _ in 1..count {
+            let shared = threads.shared.clone();
+            let worker = thread::Builder::new().name("siskin-compute".into());
+            threads.workers.push(worker.spawn(move || shared.serve())?);
+        }
+        Ok(threads)
+    }
+
+    pub fn count(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `task` once with each index below `count`. A worker that is slow to wake delays
+    /// nothing: the others take its share.
+    pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
+        if count <= 1 || self.workers.is_empty() {
+            return (0..count).for_each(task);
+        }
+        let task: &(dyn Fn(usize) + Sync) = &task;
+        let job = Arc::new(Job {
+            // SAFETY: a thread calls `task` only after claiming an index below `count`, and this
+            // function neither returns nor unwinds until every such call has finished.
+            task: unsafe { mem::transmute::<&_, &'static (dyn Fn(usize) + Sync)>(task) },
+            count,
+            claimed: AtomicUsize::new(0),
+            finished: AtomicUsize::new(0),
+            panicked: AtomicBool::new(false),
+        });
+        self.shared.post(|board| board.job = Some(job.clone()));
+        job.work();
+        poll(|| job.finished.load(Acquire) == count);
+        assert!(!job.panicked.load(Relaxed), "a task panicked");
+    }
+
+    /// Calls `task` once with each item, which may borrow mutably.
+    pub fn each<I>(&self, items: I, task: impl Fn(I::Item) + Sync)
+    where
+        I: ExactSizeIterator + Send,
+    {
+        let (count, items) = (items.len(), Mutex::new(items));
+        self.run(count, |_| {
+            let item = items.lock().unwrap_or_else(PoisonError::into_inner).next();
+            item.into_iter().for_each(&task);
+        });
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.shared.post(|board| board.closed = true);
+        for worker in self.workers.drain(..) {
+            let _ = worker.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_item_is_done_once_whether_workers_are_awake_or_asleep() {
+        let threads = Threads::new(4).unwrap();
+        for count in 0..300 {
+            let mut items = vec![0; count];
+            threads.each(items.iter_mut().enumerate(), |(index, item)| *item += index + 1);
+            assert_eq!(items, Vec::from_iter(1..=count));
+            if count % 50 == 0 {
+                thread::sleep(4 * PATIENCE);
+            }
+        }
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_leaves_the_pool_working() {
+        let threads = Threads::new(3).unwrap();
+        let run = |bad| catch_unwind(AssertUnwindSafe(|| threads.run(9, |at| assert_ne!(at, bad))));
+        assert!(run(5).is_err());
+        assert!(run(9).is_ok());
+    }
+}
