@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use siskin_engine::{Phase, Step};
+use siskin_engine::{Phase, Segment, Step};
 use siskin_model::{Attention, Heads, Rope};
 use siskin_pager::HostSlot;
 
@@ -80,7 +80,11 @@ impl Block<'_> {
         });
 
         // Writing and attending alternate, so that no row overwrites what another still needs.
-        for (sequence, run) in self.runs(strip.clone()) {
+        let prefill = self.step.phase == Phase::Prefill;
+        let longest = |position| if prefill { TILE - position % TILE } else { 1 };
+        for Segment { sequence, rows, first_position } in self.step.runs(strip.clone(), longest) {
+            let rows = rows.start - strip.start..rows.end - strip.start;
+            let run = Run { rows, position: first_position };
             let cache = &mut caches[sequence][self.layer];
             self.store(&run, cache, keys, values);
             self.attend(&run, cache, queries, &mut scratch.partials, scratch.hidden.values_mut());
@@ -112,25 +116,6 @@ impl Block<'_> {
         }
     }
 
-    fn runs(&self, strip: Range<usize>) -> Vec<(usize, Run)> {
-        let mut runs = Vec::new();
-        for segment in &self.step.segments {
-            let (mut row, end) =
-                (segment.rows.start.max(strip.start), segment.rows.end.min(strip.end));
-            while row < end {
-                let position = segment.position(row);
-                let length = match self.step.phase {
-                    Phase::Prefill => (end - row).min(TILE - position % TILE),
-                    Phase::Decode => 1,
-                };
-                let rows = row - strip.start..row - strip.start + length;
-                runs.push((segment.sequence, Run { rows, position }));
-                row += length;
-            }
-        }
-        runs
-    }
-
     fn store(&self, run: &Run, cache: &mut LayerCache, keys: &[f32], values: &[f32]) {
         let Heads { kv_heads, size, .. } = self.spec.shape;
         self.machine.threads.each(cache.tile_mut(run.position).enumerate(), |(head, mut tile)| {
@@ -141,13 +126,9 @@ impl Block<'_> {
         });
     }
 
-    fn visible(&self, position: usize) -> Range<usize> {
-        self.spec.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
-    }
-
     /// The tiles that a run sees, cut at places that only its position decides.
     fn spans(&self, run: &Run) -> Vec<Range<usize>> {
-        let tiles = self.visible(run.position).start / TILE..run.position / TILE + 1;
+        let tiles = self.spec.visible(run.position).start / TILE..run.position / TILE + 1;
         let length = match self.step.phase {
             Phase::Prefill => tiles.len(),
             Phase::Decode => tiles.len().div_ceil(MAX_SPANS).max(2),
@@ -184,7 +165,7 @@ impl Block<'_> {
                         * size;
                 Query {
                     values: &queries[start..start + size],
-                    visible: self.visible(run.position + at / group),
+                    visible: spec.visible(run.position + at / group),
                 }
             };
             let queries: Vec<_> = (first..first + partials.len() / width).map(query).collect();

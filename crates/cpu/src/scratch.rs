@@ -51,10 +51,7 @@ impl Sizes {
     fn new(spec: &Spec, capacity: usize) -> Self {
         let strip = capacity.min(STRIP);
         let staged = spec.most(|layer| staged_rows(capacity, layer.router.top));
-        let mlp = spec.most(|layer| {
-            let dense = layer.dense.as_ref().map_or(0, |dense| strip * dense.mlp.up.rows);
-            dense.max(staged * layer.experts.mlp.up.rows)
-        });
+        let mlp = spec.widest_mlp(strip, staged);
         let queries = strip * spec.most(|layer| layer.attention.shape.query_width());
         let pairs = strip * spec.most(|layer| 2 * layer.attention.shape.kv_width());
         Self {

@@ -29,6 +29,21 @@ pub struct Statistics {
     pub stalled: Duration,
 }
 
+impl Statistics {
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            expert_hits: self.expert_hits - earlier.expert_hits,
+            expert_misses: self.expert_misses - earlier.expert_misses,
+            read_bytes: self.read_bytes - earlier.read_bytes,
+            stalled: self.stalled - earlier.stalled,
+        }
+    }
+
+    pub fn hit_rate(&self) -> f64 {
+        self.expert_hits as f64 / (self.expert_hits + self.expert_misses).max(1) as f64
+    }
+}
+
 /// An [`Engine`] on any back end.
 pub trait Runner: Send {
     /// Starts a step of one to [`Plan::chunk`] rows, at most one feed for each sequence.

@@ -21,8 +21,10 @@ pub struct Request {
     pub context: Option<usize>,
     /// The sequences that can be open at once, each with a whole context.
     pub sequences: usize,
-    /// What the caller holds besides the engine, such as the tokenizer.
+    /// The caller's tokenizer.
     pub text_bytes: u64,
+    /// Whatever else the caller holds.
+    pub other_bytes: u64,
 }
 
 /// Where the budget goes at one moment, in bytes.
@@ -95,7 +97,8 @@ impl Plan {
                 shorter_fits: with_page_tables(shorter).total() <= plan.budget,
             });
         }
-        if request.context.is_none() {
+        // A device that takes its whole KV cache at once would pay for a context never used.
+        if request.context.is_none() && device.is_elastic() {
             plan.grow_context(spec.max_context, device);
         }
         plan.grow_chunk(device);
@@ -129,6 +132,7 @@ impl Plan {
             least_expert_slots: top,
             routers,
             program_bytes: PROGRAM_BYTES
+                + request.other_bytes
                 + device.overhead_bytes()
                 + 2 * storage.vector_bytes()
                 + logits as u64,

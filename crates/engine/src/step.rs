@@ -59,6 +59,23 @@ impl Step {
         self.tokens.len()
     }
 
+    /// Cuts some rows into runs of one sequence, each no longer than `longest` allows for the
+    /// position at which it begins.
+    pub fn runs(&self, rows: Range<usize>, longest: impl Fn(usize) -> usize) -> Vec<Segment> {
+        let mut runs = Vec::new();
+        for segment in &self.segments {
+            let (mut row, end) =
+                (segment.rows.start.max(rows.start), segment.rows.end.min(rows.end));
+            while row < end {
+                let first_position = segment.position(row);
+                let rows = row..end.min(row + longest(first_position));
+                row = rows.end;
+                runs.push(Segment { sequence: segment.sequence, rows, first_position });
+            }
+        }
+        runs
+    }
+
     /// The rows that scratch is sized for.
     pub fn capacity(&self) -> usize {
         capacity_for(self.rows())

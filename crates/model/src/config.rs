@@ -51,6 +51,11 @@ impl Config {
         self.section(key).ok_or_else(|| self.invalid(key, "is missing"))
     }
 
+    /// The whole object, as a type of the caller's.
+    pub fn parse<T: DeserializeOwned>(self) -> Result<T> {
+        serde_json::from_value(self.values.into()).map_err(|error| Error::damaged(self.file, error))
+    }
+
     /// A value that may be absent or null.
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let Some(value) = self.values.get(key) else { return Ok(None) };

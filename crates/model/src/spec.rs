@@ -1,5 +1,7 @@
 //! A model's forward pass, as data. `N(x; w)` below is an RMS norm with weights `w`.
 
+use std::ops::Range;
+
 use crate::Format;
 
 /// A small tensor, such as a norm's weights, that is always in memory as f32.
@@ -89,6 +91,13 @@ pub struct Attention {
     pub branch_scale: f32,
 }
 
+impl Attention {
+    /// The positions that one attends to.
+    pub fn visible(&self, position: usize) -> Range<usize> {
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Heads {
     pub query_heads: usize,
@@ -158,6 +167,16 @@ pub enum Activation {
     Gelu,
 }
 
+impl Activation {
+    /// Each is `x * sigmoid(a x + b x^3)`, for these `a` and `b`.
+    pub fn sigmoid_terms(self) -> [f32; 2] {
+        match self {
+            Self::Silu => [1.0, 0.0],
+            Self::Gelu => [1.595_769, 1.595_769 * 0.044_715],
+        }
+    }
+}
+
 /// `N(mlp(N(x; norm)); output_norm)`.
 #[derive(Clone, Debug)]
 pub struct Dense {
@@ -187,6 +206,14 @@ pub struct Merge {
 }
 
 impl Spec {
+    /// The most hidden values of a dense MLP on `dense_rows`, or of experts on `expert_rows`.
+    pub fn widest_mlp(&self, dense_rows: usize, expert_rows: usize) -> usize {
+        self.most(|layer| {
+            let dense = layer.dense.as_ref().map_or(0, |dense| dense_rows * dense.mlp.up.rows);
+            dense.max(expert_rows * layer.experts.mlp.up.rows)
+        })
+    }
+
     /// The largest value that `measure` takes over the layers.
     pub fn most(&self, measure: impl Fn(&Layer) -> usize) -> usize {
         self.layers.iter().map(measure).max().unwrap_or(0)

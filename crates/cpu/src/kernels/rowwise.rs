@@ -77,11 +77,7 @@ pub fn accumulate(isa: Isa, sum: &mut [f32], values: &[f32], share: f32, scale: 
 
 /// `hidden = activation(gate) * up`.
 pub fn gate(isa: Isa, activation: Activation, hidden: &mut [f32], gate: &[f32], up: &[f32]) {
-    // Both are `x * sigmoid(linear * x + cubic * x^3)`.
-    let (linear, cubic) = match activation {
-        Activation::Silu => (1.0, 0.0),
-        Activation::Gelu => (1.595_769, 1.595_769 * 0.044_715),
-    };
+    let [linear, cubic] = activation.sigmoid_terms();
     isa.vectorize(
         #[inline(always)]
         || {

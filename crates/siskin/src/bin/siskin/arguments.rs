@@ -1,0 +1,215 @@
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser};
+use siskin::{Device, LoadOptions, Quantize};
+
+/// Runs language models far larger than memory.
+#[derive(Parser)]
+#[command(
+    name = "siskin",
+    version,
+    after_help = "Start with: siskin run granite \"Why is the sky blue?\""
+)]
+pub enum Command {
+    /// Answer a prompt, or chat if there is none. Pulls the model if needed
+    Run(Run),
+    /// Install a model
+    Pull(Pull),
+    /// Show the installed models and the catalog
+    List,
+    /// Show where each MiB of the budget goes
+    Plan(Plan),
+    /// Measure how well a model predicts a text
+    Score(Score),
+    /// Measure speed on random tokens
+    Bench(Bench),
+}
+
+#[derive(Args)]
+pub struct Load {
+    /// An installed name, a catalog name, a hub id or a path
+    pub model: String,
+    /// The most memory for the whole process, such as 2GiB [default: what is available]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Loading")]
+    memory: Option<u64>,
+    /// The most tokens in a prompt and its answer [default: 4096, or more as fits]
+    #[arg(long, value_name = "N", help_heading = "Loading")]
+    context: Option<NonZero<usize>>,
+    /// Where to compute
+    #[arg(long, default_value = "auto", help_heading = "Loading")]
+    #[arg(value_parser = one_of([("auto", Device::Auto), ("cpu", Device::Cpu), ("gpu", Device::Gpu)]))]
+    device: Device,
+    /// Compute threads on the CPU [default: one for each core]
+    #[arg(long, value_name = "N", help_heading = "Loading")]
+    threads: Option<NonZero<usize>>,
+}
+
+impl Load {
+    pub fn options(&self) -> LoadOptions {
+        let mut options = LoadOptions::default();
+        options.memory = self.memory;
+        options.context = self.context.map(NonZero::get);
+        options.device = self.device;
+        options.threads = self.threads.map(NonZero::get);
+        options
+    }
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Run {
+    #[command(flatten)]
+    pub load: Load,
+    /// The prompt. Piped input comes before it
+    pub prompt: Option<String>,
+    /// Continue the text as it is, without the chat template
+    #[arg(long, conflicts_with_all = ["system", "messages"])]
+    pub raw: bool,
+    /// A system message
+    #[arg(long, value_name = "TEXT")]
+    pub system: Option<String>,
+    /// A conversation to continue: a JSON list of {"role", "content"}
+    #[arg(long, value_name = "FILE")]
+    pub messages: Option<PathBuf>,
+    /// Print no statistics and no progress
+    #[arg(long, short)]
+    pub quiet: bool,
+    #[command(flatten)]
+    pub sampling: Sampling,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Sampling (defaults come from the model)")]
+pub struct Sampling {
+    /// End the answer after this many tokens
+    #[arg(long, value_name = "N")]
+    pub max_tokens: Option<usize>,
+    /// 0 always takes the most likely token
+    #[arg(long, value_name = "T")]
+    pub temperature: Option<f32>,
+    /// Draw from this many tokens; 0 for all
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<usize>,
+    /// Draw from the fewest tokens whose probabilities reach this
+    #[arg(long, value_name = "P")]
+    pub top_p: Option<f32>,
+    /// Drop tokens less likely than this share of the most likely one
+    #[arg(long, value_name = "P")]
+    pub min_p: Option<f32>,
+    /// Above 1, makes tokens that are in the context less likely
+    #[arg(long, value_name = "R")]
+    pub repeat_penalty: Option<f32>,
+    /// Make the draws repeatable
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// End the answer before this text; may be given more than once
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub stop: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Pull {
+    /// A catalog name, a hub id or a path
+    pub source: String,
+    /// The name to install it under
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Bits for an unquantized source [default: 8 below 8B parameters, else 4]
+    #[arg(long, value_name = "Q")]
+    #[arg(value_parser = one_of([("4", Quantize::Four), ("8", Quantize::Eight), ("none", Quantize::None)]))]
+    pub quantize: Option<Quantize>,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    #[command(flatten)]
+    pub load: Load,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Score {
+    #[command(flatten)]
+    pub load: Load,
+    /// A text to score
+    #[arg(
+        long,
+        value_name = "FILE",
+        required_unless_present = "tokens",
+        conflicts_with = "tokens"
+    )]
+    pub text: Option<PathBuf>,
+    /// A JSON array of token ids to score; prints JSON
+    #[arg(long, value_name = "FILE")]
+    pub tokens: Option<PathBuf>,
+    /// Tokens in a step; 1 takes the decode path [default: as many as fit]
+    #[arg(long, value_name = "N")]
+    pub batch: Option<NonZero<usize>>,
+    /// Print JSON, with every token's figures
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub load: Load,
+    /// Tokens to prefill
+    #[arg(long, value_name = "N", default_value = "1024")]
+    pub prompt_tokens: NonZero<usize>,
+    /// Tokens to decode
+    #[arg(long, value_name = "N", default_value = "64")]
+    pub gen_tokens: NonZero<usize>,
+    /// Fill the caches first, and run other tokens untimed
+    #[arg(long)]
+    pub warm: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+fn one_of<T, const N: usize>(choices: [(&'static str, T); N]) -> impl TypedValueParser<Value = T>
+where
+    T: Copy + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(choices.map(|choice| choice.0)).try_map(move |name| {
+        choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("unknown")
+    })
+}
+
+/// `G` and `GiB` are powers of two, and `GB` is a power of ten.
+fn size(text: &str) -> Result<u64, &'static str> {
+    const FORM: &str = "give a number and a unit, such as 2GiB, 1.5GB or 600MiB";
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).ok_or(FORM)?);
+    let unit = unit.trim().to_ascii_lowercase();
+    let power = "bkmgt".find(&unit[..1]).ok_or(FORM)? as i32;
+    let base: f64 = match (&unit[1..], power) {
+        ("", _) | ("i" | "ib", 1..) => 1024.0,
+        ("b", 1..) => 1000.0,
+        _ => return Err(FORM),
+    };
+    let bytes = number.trim().parse::<f64>().map_err(|_| FORM)? * base.powi(power);
+    if (1.0..1e18).contains(&bytes) { Ok(bytes as u64) } else { Err(FORM) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn sizes_need_a_unit_and_take_the_usual_spellings() {
+        for text in ["2GiB", "2G", "2 gib", "2048MiB", "2Gi", "2147483648B"] {
+            assert_eq!(size(text), Ok(2 << 30), "{text}");
+        }
+        assert_eq!(size("1.5GB"), Ok(1_500_000_000));
+        for text in
+            ["", "2048", "GiB", "-1G", "0M", "2 potatoes", "2Gé", "1e3M", "2bb", "nanG", "1,5G"]
+        {
+            assert!(size(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,114 @@
+use std::fmt;
+
+/// The result of Siskin's functions.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure, whose message names the cause and what to do about it.
+#[derive(Clone, Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// What a caller may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A model or one of its files is not there.
+    NotFound,
+    /// A file is truncated or malformed.
+    Damaged,
+    /// A model needs something that Siskin does not implement.
+    Unsupported,
+    /// An option or an input is not valid.
+    InvalidInput,
+    /// The memory budget does not suit the model or the machine.
+    Budget,
+    /// The input is longer than the context.
+    ContextFull,
+    /// A disk, the network or the system failed.
+    Io,
+    /// The GPU is absent or failed.
+    Device,
+    /// A callback asked to stop.
+    Cancelled,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// An internal crate's error. A `From` for each would make their types public API.
+pub(crate) trait Internal: fmt::Display + Sized {
+    fn kind(&self) -> ErrorKind;
+
+    fn public(self) -> Error {
+        Error::new(self.kind(), self)
+    }
+}
+
+impl Internal for siskin_model::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Io { .. } => ErrorKind::Io,
+            Self::Missing { .. } => ErrorKind::NotFound,
+            Self::Damaged { .. } => ErrorKind::Damaged,
+            Self::Unsupported { .. } => ErrorKind::Unsupported,
+        }
+    }
+}
+
+impl Internal for siskin_engine::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Model(error) => error.kind(),
+            Self::Pager(_) => ErrorKind::Io,
+            Self::BudgetTooSmall { .. } => ErrorKind::Budget,
+            Self::BadContext { .. } | Self::UnknownToken { .. } => ErrorKind::InvalidInput,
+            Self::ContextFull { .. } => ErrorKind::ContextFull,
+            Self::NotFinite => ErrorKind::Damaged,
+            Self::Device(_) => ErrorKind::Device,
+        }
+    }
+}
+
+impl Internal for siskin_text::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Model(error) => error.kind(),
+            Self::NoTemplate => ErrorKind::Unsupported,
+            Self::Template(_) | Self::Split(_) => ErrorKind::InvalidInput,
+        }
+    }
+}
+
+impl Internal for siskin_store::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Model(error) => error.kind(),
+            Self::NoSuchPath(_) | Self::Unknown(_) | Self::NotOnHub { .. } => ErrorKind::NotFound,
+            Self::Write { .. } | Self::NoHome | Self::Busy(_) | Self::Hub(_) => ErrorKind::Io,
+            Self::BadName(_)
+            | Self::Taken { .. }
+            | Self::AlreadyQuantized(_)
+            | Self::WhichFile { .. } => ErrorKind::InvalidInput,
+            Self::NewerFormat { .. } => ErrorKind::Unsupported,
+            Self::Cancelled => ErrorKind::Cancelled,
+        }
+    }
+}

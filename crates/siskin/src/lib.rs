@@ -1,0 +1,43 @@
+//! Siskin runs mixture-of-experts language models that are far larger than memory.
+//!
+//! The shared weights and the KV cache stay in memory, and the experts stream from disk through
+//! a small cache. One budget bounds it all, and never changes an answer.
+//!
+//! ```no_run
+//! use std::ops::ControlFlow::Continue;
+//!
+//! use siskin::{LoadOptions, Message, Model, Prompt, Store};
+//!
+//! let installed = Store::open()?.pull("granite", &Default::default(), |_| Continue(()))?;
+//! let mut options = LoadOptions::default();
+//! options.memory = Some(600 << 20);
+//! let mut model = Model::load(&installed.path, &options)?;
+//!
+//! let chat = [Message::new("user", "Why is the sky blue?")];
+//! let answer = model.generate(Prompt::Chat(&chat), &Default::default(), |_| Continue(()))?;
+//! println!("{}", answer.text);
+//! # Ok::<(), siskin::Error>(())
+//! ```
+//!
+//! Structs of options may gain fields, so make them with `default()` and then set what you need.
+
+#![warn(missing_docs)]
+
+mod bench;
+mod error;
+mod generate;
+mod load;
+mod memory;
+mod model;
+mod plan;
+mod score;
+mod store;
+
+pub use bench::{BenchOptions, BenchReport};
+pub use error::{Error, ErrorKind, Result};
+pub use generate::{Completion, Event, Finish, GenerateOptions, Message, Prompt};
+pub use load::{Device, LoadOptions};
+pub use model::Model;
+pub use plan::{Plan, PlanParts};
+pub use score::Score;
+pub use store::{CatalogModel, InstalledModel, PullOptions, PullProgress, Quantize, Store};

@@ -1,0 +1,109 @@
+use std::fs;
+
+use crate::support::{Reference, Siskin, text};
+
+#[test]
+fn a_prompt_may_be_an_argument_piped_or_a_file_of_messages() {
+    let siskin = Siskin::new();
+    let run =
+        ["run", "granite/hf", "--max-tokens", "12", "--device", "cpu", "--repeat-penalty", "1.5"];
+    let with = |more: &[&str], input: &str| {
+        siskin.run_with_input(&[&run, more].concat(), input.as_bytes())
+    };
+    let given = with(&["--system", "Be brief.", "one\n\ntwo"], "");
+    assert!(given.stdout.len() > 12 && given.stderr.contains("answer 12 at"), "{given:?}");
+
+    let piped = with(&["--system", "Be brief.", "--quiet"], "one\n\ntwo\n");
+    assert_eq!((&piped.stdout, &*piped.stderr), (&given.stdout, ""));
+    assert_eq!(with(&["--system", "Be brief.", "two"], "one\n").stdout, given.stdout);
+
+    let file = siskin.home.path().join("messages.json");
+    let json = r#"[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "one\n\ntwo"}]"#;
+    let utf16: Vec<_> =
+        format!("\u{feff}{json}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [json.into(), format!("\u{feff}{{\"messages\": {json}}}").into(), utf16] {
+        fs::write(&file, bytes).unwrap();
+        assert_eq!(with(&["--messages", text(&file)], "").stdout, given.stdout);
+    }
+
+    let spelled = "<bos>\n<|turn>system\nBe brief.<turn|>\n<|turn>user\none\n\ntwo<turn|>\n<|turn>assistant\n";
+    assert_eq!(with(&["--raw"], spelled).stdout, given.stdout);
+}
+
+#[test]
+fn a_closed_pipe_is_a_quiet_exit() {
+    let siskin = Siskin::new();
+    let mut child =
+        siskin.command(&["run", "granite/hf", "Hi", "--max-tokens", "50"]).spawn().unwrap();
+    drop(child.stdout.take());
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), output.stderr), (Some(0), vec![]));
+}
+
+#[test]
+fn score_takes_ids_without_a_tokenizer_or_takes_text() {
+    let siskin = Siskin::new();
+    let (file, reference) = (siskin.home.path().join("tokens.json"), Reference::of("granite"));
+    fs::write(&file, reference.0["tokens"].to_string()).unwrap();
+    let score =
+        Reference(siskin.json(&["score", "granite/mlx", "--tokens", text(&file), "--batch", "50"]));
+    let logprobs: Vec<f64> = score.get("logprobs");
+    assert_eq!((logprobs.len(), score.get::<Vec<u32>>("top").len()), (299, 299));
+    let perplexity = (-logprobs.iter().sum::<f64>() / 299.0).exp();
+    assert!((score.get::<f64>("perplexity") / perplexity - 1.0).abs() < 1e-5);
+
+    assert!(
+        siskin
+            .succeeds(&["score", "gemma4/model.gguf", "--text", "prose.txt"])
+            .starts_with("Perplexity")
+    );
+}
+
+#[test]
+fn a_plan_adds_up_and_its_least_budget_is_the_least() {
+    let siskin = Siskin::new();
+    let plan = |memory: &str| {
+        siskin.json(&["plan", "gemma4/hf", "--json", "--device", "cpu", "--memory", memory])
+    };
+    let ample = plan("1GiB");
+    let parts = ample["parts"].as_object().unwrap().values().map(|bytes| bytes.as_u64().unwrap());
+    assert_eq!(parts.sum::<u64>(), 1 << 30);
+    assert_eq!((&ample["expert_slots"], &ample["context"]), (&ample["experts"], &8192.into()));
+
+    let message = siskin.refuses(
+        &["run", "gemma4/hf", "Hi", "--device", "cpu", "--memory", "9MiB"],
+        &["9 MiB", "4096"],
+    );
+    let least: u64 =
+        message.split("--memory ").nth(1).unwrap().split("MiB").next().unwrap().parse().unwrap();
+    assert!(plan(&format!("{least}MiB"))["context"].as_u64().unwrap() >= 4096);
+    siskin.refuses(
+        &["plan", "gemma4/hf", "--device", "cpu", "--memory", &format!("{}MiB", least - 1)],
+        &["too small"],
+    );
+    assert!(siskin.succeeds(&["plan", "gemma4/hf"]).contains("18 of 18 experts"));
+}
+
+#[test]
+fn bench_starts_cold_unless_it_is_warmed() {
+    let siskin = Siskin::new();
+    let bench = ["bench", "gemma4/mlx", "--prompt-tokens", "40", "--gen-tokens", "5", "--json"];
+    let (cold, warm) = (siskin.json(&bench), siskin.json(&[&bench[..], &["--warm"]].concat()));
+    for key in [
+        "load_seconds",
+        "prefill_tokens_per_second",
+        "decode_tokens_per_second",
+        "prefill_read_bytes",
+    ] {
+        assert!(cold[key].as_f64().unwrap() > 0.0, "{key}");
+    }
+    let figures = ["hit_rate", "read_bytes_per_token", "prefill_read_bytes", "stall_share"];
+    assert_eq!(figures.map(|key| warm[key].as_f64().unwrap()), [1.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
+fn auto_never_takes_a_software_adapter() {
+    let software = siskin_wgpu::Adapter::best().is_none_or(|adapter| adapter.is_software());
+    let plan = Siskin::new().json(&["plan", "granite/hf", "--json"]);
+    assert_eq!(plan["device"].as_str().unwrap().starts_with("CPU"), software);
+}

@@ -1,0 +1,105 @@
+use std::ops::ControlFlow::{Break, Continue};
+
+use siskin::{Completion, Device, Event, Finish, GenerateOptions, Message, Model, Prompt};
+
+use crate::support::{FAMILIES, Reference, copy_of, edit_json, fixture, load};
+
+/// The settings that transformers made the reference answer with.
+fn options() -> GenerateOptions {
+    let mut options = GenerateOptions::default();
+    (options.max_tokens, options.repeat_penalty) = (Some(30), Some(1.5));
+    options
+}
+
+fn chat() -> Vec<Message> {
+    vec![Message::new("system", "Be brief. "), Message::new("user", "Where do siskins nest?")]
+}
+
+fn generate(model: &mut Model, prompt: Prompt, options: &GenerateOptions) -> Completion {
+    let mut streamed = String::new();
+    let completion = model.generate(prompt, options, |event| {
+        if let Event::Text(text) = event {
+            streamed += text;
+        }
+        Continue(())
+    });
+    let completion = completion.unwrap();
+    assert_eq!(streamed, completion.text);
+    completion
+}
+
+/// A random model writes broken bytes, which decoders replace in different numbers.
+fn letters(text: &str) -> String {
+    text.chars().filter(char::is_ascii_alphabetic).collect()
+}
+
+#[test]
+fn a_greedy_answer_is_the_one_that_transformers_gives() {
+    let reference = Reference::of("granite");
+    let completion =
+        generate(&mut load(fixture("granite/hf"), Device::Cpu), Prompt::Chat(&chat()), &options());
+    assert_eq!(completion.prompt_tokens, reference.get::<Vec<u32>>("chat_tokens").len());
+    assert_eq!(letters(&completion.text), letters(reference.get("answer")));
+    assert_eq!((completion.finish, completion.generated_tokens), (Finish::MaxTokens, 30));
+}
+
+#[test]
+fn an_answer_ends_at_a_stop_string_a_stop_token_or_the_end_of_the_context() {
+    let mut model = load(fixture("granite/hf"), Device::Cpu);
+    let whole = generate(&mut model, Prompt::Chat(&chat()), &options()).text;
+    let mut stopping = options();
+    stopping.stop = vec![whole.chars().skip(12).take(6).collect()];
+    let stopped = generate(&mut model, Prompt::Chat(&chat()), &stopping);
+    assert_eq!(
+        (&*stopped.text, stopped.finish),
+        (whole.split(&stopping.stop[0]).next().unwrap(), Finish::StopString)
+    );
+
+    let full = generate(&mut model, Prompt::Raw(&"<bos>".repeat(1022)), &options());
+    assert_eq!((full.finish, full.generated_tokens), (Finish::ContextFull, 3));
+
+    let eager = copy_of("granite/hf");
+    edit_json(eager.path().join("generation_config.json"), |json| {
+        json["eos_token_id"] = (0..451).collect()
+    });
+    let ended = generate(&mut load(eager.path(), Device::Cpu), Prompt::Chat(&chat()), &options());
+    assert_eq!((&*ended.text, ended.finish), ("", Finish::EndOfTurn));
+}
+
+#[test]
+fn sampling_defaults_come_from_the_model_and_a_seed_repeats_them() {
+    let warm = copy_of("granite/hf");
+    edit_json(warm.path().join("generation_config.json"), |json| {
+        (json["do_sample"], json["temperature"]) = (true.into(), 20.0.into());
+    });
+    let mut model = load(warm.path(), Device::Cpu);
+    let mut answer = |seed, temperature| {
+        let mut options = options();
+        (options.seed, options.temperature) = (Some(seed), temperature);
+        generate(&mut model, Prompt::Chat(&chat()), &options).text
+    };
+    assert_eq!(answer(1, None), answer(1, Some(20.0)));
+    assert_ne!(answer(1, None), answer(2, None));
+    assert_eq!(answer(1, Some(0.0)), answer(2, Some(0.0)));
+}
+
+#[test]
+fn kept_kv_gives_the_answer_of_a_cold_run() {
+    let prose = std::fs::read_to_string(fixture("prose.txt")).unwrap();
+    let (first, second) = (&prose[..200], format!("{}and then", &prose[..150]));
+    for family in FAMILIES {
+        let path = fixture(family).join("hf");
+        let cold = generate(&mut load(&path, Device::Cpu), Prompt::Raw(&second), &options());
+
+        let mut model = load(&path, Device::Cpu);
+        generate(&mut model, Prompt::Raw(first), &options());
+        let warm = generate(&mut model, Prompt::Raw(&second), &options());
+        // Gemma's ring has overwritten what a rewind would need.
+        assert_eq!((&warm.text, warm.cached_tokens > 20), (&cold.text, family == "granite"));
+
+        let cancelled =
+            model.generate(Prompt::Raw(&prose[..900]), &options(), |_| Break(())).unwrap();
+        assert_eq!((cancelled.finish, cancelled.generated_tokens), (Finish::Cancelled, 0));
+        assert_eq!(generate(&mut model, Prompt::Raw(&second), &options()).text, cold.text);
+    }
+}

@@ -1,0 +1,65 @@
+//! Trained weights. `SISKIN_TEST_GRANITE` names the folder that `siskin pull granite` made.
+
+use std::path::PathBuf;
+
+use siskin::Device;
+
+use crate::support::{Reference, Siskin, fixture, has_gpu, load, read_json, skip, text};
+
+fn granite() -> Option<PathBuf> {
+    let path =
+        std::env::var_os("SISKIN_TEST_GRANITE").map(|path| std::path::absolute(path).unwrap());
+    if path.is_none() {
+        skip("SISKIN_TEST_GRANITE is not set");
+    }
+    path
+}
+
+fn check_agreement(device: Device, batches: &[Option<usize>]) {
+    let Some(path) = granite() else { return };
+    let reference = Reference(read_json(fixture("real-granite.json")));
+    let mut model = load(path, device);
+    for (text, tokens) in reference.get::<Vec<(String, Vec<u32>)>>("texts") {
+        assert_eq!(model.tokenize(&text).unwrap(), tokens, "{text:?}");
+    }
+    let tokens = model.tokenize(&std::fs::read_to_string(fixture("prose.txt")).unwrap()).unwrap();
+    assert!(tokens.len() > 500 && tokens == reference.get::<Vec<u32>>("tokens"));
+    for &batch in batches {
+        let agreement = reference.compare("hf", &model.score(&tokens, batch).unwrap());
+        println!("{device:?}, batch {batch:?}: {agreement:?}");
+        assert!(agreement.same_top >= 0.95, "{agreement:?}");
+    }
+}
+
+#[test]
+fn granite_agrees_with_transformers_on_the_cpu() {
+    check_agreement(Device::Cpu, &[None, Some(1)]);
+}
+
+#[test]
+fn granite_agrees_with_transformers_on_the_gpu() {
+    if has_gpu() {
+        check_agreement(Device::Gpu, &[None]);
+    }
+}
+
+fn check_answer(device: &str) {
+    let Some(path) = granite() else { return };
+    let limits =
+        ["--memory", "600MiB", "--context", "1024", "--device", device, "--max-tokens", "12"];
+    let answer = Siskin::new()
+        .succeeds(&[&["run", text(&path), "What is the capital of France?"], &limits[..]].concat());
+    assert!(answer.contains("Paris"), "{answer}");
+}
+
+#[test]
+fn granite_answers_in_600_mib_on_the_cpu() {
+    check_answer("cpu");
+}
+
+#[test]
+fn granite_answers_in_600_mib_on_the_gpu() {
+    if has_gpu() {
+        check_answer("gpu");
+    }
+}

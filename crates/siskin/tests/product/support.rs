@@ -1,0 +1,164 @@
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde::Deserialize;
+use serde_json::Value;
+use siskin::{Device, LoadOptions, Model, Score};
+use tempfile::TempDir;
+
+pub const FAMILIES: [&str; 2] = ["gemma4", "granite"];
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// What transformers and mlx-lm made of a model.
+pub struct Reference(pub Value);
+
+impl Reference {
+    pub fn of(family: &str) -> Self {
+        Self(read_json(fixture(family).join("reference.json")))
+    }
+
+    pub fn get<'a, T: Deserialize<'a>>(&'a self, key: &str) -> T {
+        T::deserialize(&self.0[key]).unwrap()
+    }
+
+    pub fn compare(&self, form: &str, score: &Score) -> Agreement {
+        let expected = Self(self.0[form].clone());
+        let (logprobs, top): (Vec<f32>, Vec<u32>) = (expected.get("logprobs"), expected.get("top"));
+        assert_eq!(score.logprobs.len(), logprobs.len());
+        let errors = || logprobs.iter().zip(&score.logprobs).map(|(a, b)| (a - b).abs());
+        Agreement {
+            mean_error: errors().sum::<f32>() / top.len() as f32,
+            worst_error: errors().fold(0.0, f32::max),
+            same_top: top.iter().zip(&score.top).filter(|(a, b)| a == b).count() as f32
+                / top.len() as f32,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Agreement {
+    pub mean_error: f32,
+    pub worst_error: f32,
+    pub same_top: f32,
+}
+
+/// Says that a test did not run. With `SISKIN_TEST_ALL` set, as in CI, that is a failure.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(std::env::var_os("SISKIN_TEST_ALL").is_none(), "{test} cannot run: {reason}");
+    // Written past the harness, which hides what a passing test prints.
+    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
+}
+
+pub fn has_gpu() -> bool {
+    let found = siskin_wgpu::Adapter::best().is_some();
+    if !found {
+        skip("there is no Vulkan or Metal adapter");
+    }
+    found
+}
+
+pub fn load(path: impl AsRef<Path>, device: Device) -> Model {
+    let mut options = LoadOptions::default();
+    (options.device, options.context, options.memory) = (device, Some(1024), Some(3 << 30));
+    Model::load(path, &options).unwrap()
+}
+
+pub fn temporary() -> TempDir {
+    TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+}
+
+/// A copy of a fixture folder, to damage or to add to.
+pub fn copy_of(name: &str) -> TempDir {
+    let copy = temporary();
+    for entry in fixture(name).read_dir().unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+    }
+    copy
+}
+
+pub fn edit_json(path: impl AsRef<Path>, change: impl FnOnce(&mut Value)) {
+    let mut json = read_json(&path);
+    change(&mut json);
+    fs::write(path, json.to_string()).unwrap();
+}
+
+/// The command, with a home of its own, in the folder of the fixtures.
+pub struct Siskin {
+    pub home: TempDir,
+    /// A hub on this machine. By default one that cannot be addressed.
+    pub endpoint: String,
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Siskin {
+    pub fn new() -> Self {
+        Self { home: temporary(), endpoint: "no-hub".into() }
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_siskin"));
+        command.args(arguments).current_dir(fixture("")).env_remove("HF_TOKEN");
+        command
+            .env("SISKIN_HOME", self.home.path())
+            .env("HF_ENDPOINT", &self.endpoint)
+            .env("NO_PROXY", "*");
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    pub fn run_with_input(&self, arguments: &[&str], input: &[u8]) -> Outcome {
+        let mut child = self.command(arguments).spawn().unwrap();
+        let _ = child.stdin.take().unwrap().write_all(input);
+        let output = child.wait_with_output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Outcome { code: output.status.code(), stdout, stderr }
+    }
+
+    /// Returns what it printed on standard output.
+    pub fn succeeds(&self, arguments: &[&str]) -> String {
+        let outcome = self.run_with_input(arguments, b"");
+        assert_eq!(outcome.code, Some(0), "{arguments:?}: {outcome:?}");
+        outcome.stdout
+    }
+
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_str(&self.succeeds(arguments)).unwrap()
+    }
+
+    /// Expects one error message that has all these words, and returns it.
+    pub fn refuses(&self, arguments: &[&str], words: &[&str]) -> String {
+        let outcome = self.run_with_input(arguments, b"");
+        assert!(
+            matches!(outcome.code, Some(1 | 2)) && outcome.stdout.is_empty(),
+            "{arguments:?}: {outcome:?}"
+        );
+        assert_eq!(
+            outcome.stderr.lines().filter(|line| line.starts_with("error: ")).count(),
+            1,
+            "{outcome:?}"
+        );
+        assert!(words.iter().all(|word| outcome.stderr.contains(word)), "{words:?}: {outcome:?}");
+        outcome.stderr
+    }
+}
+
+pub fn text(path: &Path) -> &str {
+    path.to_str().unwrap()
+}

@@ -1,0 +1,133 @@
+//! Between text and tokens: the tokenizer, the chat template, and streaming.
+
+mod defaults;
+mod stream;
+mod template;
+mod tokenizer;
+
+use siskin_model::{Checkpoint, Config, Folder, Spec};
+
+pub use defaults::SamplingDefaults;
+pub use stream::TextStream;
+pub use template::Template;
+pub use tokenizer::Tokenizer;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The files beside a safetensors model's weights that this crate reads.
+pub const FILES: [&str; 4] =
+    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Model(#[from] siskin_model::Error),
+    #[error("this model has no chat template. Use --raw to have it continue plain text.")]
+    NoTemplate,
+    #[error("the model's chat template failed: {0}. Check the messages, or use --raw.")]
+    Template(String),
+    #[error("the tokenizer cannot split this text: {0}. Shorten its longest run of spaces.")]
+    Split(String),
+}
+
+/// One turn of a conversation.
+#[derive(Clone, Copy, Debug)]
+pub struct Turn<'a> {
+    pub role: &'a str,
+    pub content: &'a str,
+}
+
+/// All that a model's files say about text.
+pub struct Text {
+    pub tokenizer: Tokenizer,
+    pub template: Option<Template>,
+    /// Begins a raw prompt.
+    pub start_token: Option<u32>,
+    pub stop_tokens: Vec<u32>,
+    pub sampling: SamplingDefaults,
+}
+
+impl Text {
+    pub fn load(folder: &dyn Folder, checkpoint: Checkpoint, spec: &Spec) -> Result<Self> {
+        let mut text = match checkpoint.vocabulary {
+            Some(vocabulary) => Self::from_gguf(&checkpoint.config, vocabulary, spec)?,
+            None => Self::from_files(folder, &checkpoint.config, spec)?,
+        };
+        text.stop_tokens
+            .extend(spec.stop_markers.iter().filter_map(|&marker| text.tokenizer.id(marker)));
+        Ok(text)
+    }
+
+    fn from_gguf(
+        config: &Config,
+        vocabulary: siskin_model::gguf::Vocabulary,
+        spec: &Spec,
+    ) -> Result<Self> {
+        let tokenizer = Tokenizer::from_gguf(config, vocabulary)?;
+        let id = |name: &str| config.optional::<u32>(&format!("tokenizer.ggml.{name}_token_id"));
+        let (start, end) = (id("bos")?, id("eos")?);
+        let adds_start = config.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(false);
+        let markers = [start, end].map(|id| id.and_then(|id| tokenizer.spelling(id)));
+        Ok(Self {
+            template: config
+                .optional("tokenizer.chat_template")?
+                .map(|source| Template::new(source, markers)),
+            start_token: start.filter(|_| adds_start || spec.needs_start_token),
+            stop_tokens: [end, id("eot")?, id("eom")?].into_iter().flatten().collect(),
+            sampling: SamplingDefaults::from_gguf(config)?,
+            tokenizer,
+        })
+    }
+
+    fn from_files(folder: &dyn Folder, config: &Config, spec: &Spec) -> Result<Self> {
+        let [tokenizer, settings, generation, template] = FILES;
+        let (tokenizer, prefix) = Tokenizer::from_json(folder, tokenizer)?;
+        let (settings, generation) =
+            (Config::read(folder, settings)?, Config::read(folder, generation)?);
+        // A special token is named by its text, or by an object that holds the text.
+        let marker = |key| match settings.section(key) {
+            Some(token) => token.optional::<String>("content"),
+            None => settings.optional(key),
+        };
+        let markers = [marker("bos_token")?, marker("eos_token")?];
+        let [start, end] = markers.each_ref().map(|marker| tokenizer.id(marker.as_ref()?));
+        let start =
+            start.or(generation.optional("bos_token_id")?).or(config.optional("bos_token_id")?);
+        let adds_start = settings.optional("add_bos_token")?.unwrap_or(false);
+        let source = match folder.text(template)? {
+            Some(source) => Some(source),
+            None => template::source_in(&settings)?,
+        };
+        Ok(Self {
+            template: source.map(|source| Template::new(source, markers)),
+            start_token: prefix.or(start.filter(|_| adds_start || spec.needs_start_token)),
+            stop_tokens: [
+                generation.list("eos_token_id")?,
+                config.list("eos_token_id")?,
+                Vec::from_iter(end),
+            ]
+            .concat(),
+            sampling: SamplingDefaults::from_generation_config(&generation)?,
+            tokenizer,
+        })
+    }
+
+    /// Tokens for text that the model is to continue. Control tokens in it count as such.
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
+        let mut tokens = self.tokenizer.encode(text)?;
+        if let Some(start) = self.start_token.filter(|start| tokens.first() != Some(start)) {
+            tokens.insert(0, start);
+        }
+        Ok(tokens)
+    }
+
+    /// Tokens for a conversation that the model is to answer. Only the template makes control
+    /// tokens: one that is spelled out in a message stays text.
+    pub fn encode_chat(&self, turns: &[Turn]) -> Result<Vec<u32>> {
+        let template = self.template.as_ref().ok_or(Error::NoTemplate)?;
+        let shielded: Vec<_> =
+            turns.iter().map(|turn| self.tokenizer.shield(turn.content)).collect();
+        let turns = turns.iter().zip(&shielded).map(|(turn, content)| Turn { content, ..*turn });
+        self.tokenizer.encode_shielded(&template.render(turns)?)
+    }
+}

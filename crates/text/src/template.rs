@@ -1,0 +1,146 @@
+//! Chat templates, rendered as transformers renders them.
+
+use std::io;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Kwargs, Serde};
+use minijinja::{Environment, ErrorKind, Value};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use serde_json::ser::{Formatter, PrettyFormatter};
+use siskin_model::Config;
+
+use crate::{Error, Result, Turn};
+
+/// Instructions that one rendering may take, so that a template cannot hang the program.
+const FUEL: u64 = 50_000_000;
+
+pub struct Template {
+    source: String,
+    /// The spellings of the start and end tokens.
+    markers: [Option<String>; 2],
+}
+
+impl Template {
+    pub fn new(source: String, markers: [Option<String>; 2]) -> Self {
+        Self { source, markers }
+    }
+
+    /// The conversation, up to where the model's answer begins.
+    pub fn render<'a>(&self, turns: impl IntoIterator<Item = Turn<'a>>) -> Result<String> {
+        let message = |Turn { role, content }| json!({ "role": role, "content": content });
+        let mut context = json!({
+            "messages": Vec::from_iter(turns.into_iter().map(message)),
+            "add_generation_prompt": true,
+            "tools": null,
+            "documents": null,
+        });
+        for (name, marker) in ["bos_token", "eos_token"].into_iter().zip(&self.markers) {
+            if let Some(marker) = marker {
+                context[name] = marker.as_str().into();
+            }
+        }
+        environment()
+            .and_then(|environment| environment.render_str(&self.source, Serde(&context)))
+            .map_err(|error| Error::Template(error.to_string()))
+    }
+}
+
+/// The template in a tokenizer's config: the only one, or the default among several.
+pub(crate) fn source_in(config: &Config) -> siskin_model::Result<Option<String>> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Entry {
+        Only(String),
+        Named { name: String, template: String },
+    }
+    Ok(config.list("chat_template")?.into_iter().find_map(|entry| match entry {
+        Entry::Only(template) => Some(template),
+        Entry::Named { name, template } => (name == "default").then_some(template),
+    }))
+}
+
+fn environment() -> Result<Environment<'static>, minijinja::Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", to_json);
+    environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+    environment.add_function("strftime_now", |format: String| {
+        jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
+    });
+    Ok(environment)
+}
+
+fn failure(cause: impl ToString) -> minijinja::Error {
+    minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// Python's `json.dumps`. The built-in filter escapes HTML and leaves out spaces.
+fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
+    fn dump(value: &Value, formatter: impl Formatter) -> Result<String, minijinja::Error> {
+        let mut serializer = serde_json::Serializer::with_formatter(Vec::new(), formatter);
+        value.serialize(&mut serializer).map_err(failure)?;
+        String::from_utf8(serializer.into_inner()).map_err(failure)
+    }
+    match options.get::<Option<u8>>("indent")? {
+        Some(indent) => dump(&value, PrettyFormatter::with_indent(&vec![b' '; indent.into()])),
+        None => dump(&value, Spaced),
+    }
+}
+
+struct Spaced;
+
+impl Formatter for Spaced {
+    fn begin_array_value<W: io::Write + ?Sized>(
+        &mut self,
+        to: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
+        to.write_all(if first { b"" } else { b", " })
+    }
+
+    fn begin_object_key<W: io::Write + ?Sized>(
+        &mut self,
+        to: &mut W,
+        first: bool,
+    ) -> io::Result<()> {
+        self.begin_array_value(to, first)
+    }
+
+    fn begin_object_value<W: io::Write + ?Sized>(&mut self, to: &mut W) -> io::Result<()> {
+        to.write_all(b": ")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn render(source: &str) -> Result<String> {
+        let template = Template::new(source.into(), [Some("<s>".into()), None]);
+        template.render([Turn { role: "user", content: " <é> " }])
+    }
+
+    #[test]
+    fn templates_get_pythons_conventions() {
+        let source = "{{ bos_token }}{{ eos_token }}\n  {% for m in messages %}\n{{ m.content.strip() }}{% endfor %}";
+        assert_eq!(render(source).unwrap(), "<s>\n<é>");
+        assert_eq!(
+            render("{{ messages | tojson }}").unwrap(),
+            r#"[{"role": "user", "content": " <é> "}]"#
+        );
+        assert_eq!(render("{{ [1, {}] | tojson(indent=1) }}").unwrap(), "[\n 1,\n {}\n]");
+        assert_eq!(render("{{ strftime_now('%Y') | length }}").unwrap(), "4");
+    }
+
+    #[test]
+    fn a_refusal_or_an_endless_template_is_an_error() {
+        let error = render("{{ raise_exception('roles must alternate') }}").unwrap_err();
+        assert!(error.to_string().contains("roles must alternate"));
+        let endless =
+            "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
+        assert!(render(endless).unwrap_err().to_string().contains("fuel"));
+    }
+}

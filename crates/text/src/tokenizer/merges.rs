@@ -1,0 +1,77 @@
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use siskin_model::Strings;
+
+use super::vocabulary::Vocabulary;
+
+/// Marks a symbol that was merged into its left neighbour.
+const GONE: u32 = u32::MAX;
+
+#[derive(Clone, Copy)]
+struct Merge {
+    pair: (u32, u32),
+    rank: u32,
+    result: u32,
+}
+
+/// Sorted by pair.
+pub struct Merges(Vec<Merge>);
+
+impl Merges {
+    /// Each rule is two tokens with a space between them. Earlier rules apply first.
+    pub fn new(vocabulary: &Vocabulary, rules: &Strings) -> Result<Self, String> {
+        let mut joined = Vec::new();
+        let mut merges = Vec::with_capacity(rules.len());
+        for (rank, rule) in (0..).zip(rules.iter()) {
+            let mut parse = || {
+                let space = 1 + rule.get(1..)?.iter().position(|&byte| byte == b' ')?;
+                let (left, right) = (&rule[..space], &rule[space + 1..]);
+                joined.clear();
+                joined.extend(left.iter().chain(right));
+                let pair = (vocabulary.id(left)?, vocabulary.id(right)?);
+                Some(Merge { pair, rank, result: vocabulary.id(&joined)? })
+            };
+            merges.push(parse().ok_or_else(|| format!("merge {rank} joins unknown tokens"))?);
+        }
+        merges.sort_unstable_by_key(|merge| merge.pair);
+        Ok(Self(merges))
+    }
+
+    pub fn heap_bytes(&self) -> usize {
+        size_of_val(self.0.as_slice())
+    }
+
+    /// Joins the best pair, leftmost first, until none is left. A word may be a whole document,
+    /// so the symbols form a linked list and the pairs a heap.
+    pub fn apply(&self, mut symbols: Vec<u32>) -> Vec<u32> {
+        let count = symbols.len() as u32;
+        let mut links: Vec<_> = (0..count).map(|at| (at.wrapping_sub(1), at + 1)).collect();
+        let merge_at = |symbols: &[u32], links: &[(u32, u32)], at: u32| {
+            let pair = (*symbols.get(at as usize)?, *symbols.get(links[at as usize].1 as usize)?);
+            Some(self.0[self.0.binary_search_by_key(&pair, |merge| merge.pair).ok()?])
+        };
+        let candidate = |symbols: &[u32], links: &[(u32, u32)], at| {
+            merge_at(symbols, links, at).map(|merge| Reverse((merge.rank, at)))
+        };
+
+        let mut heap: BinaryHeap<_> =
+            (0..count).filter_map(|at| candidate(&symbols, &links, at)).collect();
+        while let Some(Reverse((rank, at))) = heap.pop() {
+            let Some(merge) = merge_at(&symbols, &links, at).filter(|merge| merge.rank == rank)
+            else {
+                continue;
+            };
+            let (before, right) = links[at as usize];
+            let after = links[right as usize].1;
+            (symbols[at as usize], symbols[right as usize]) = (merge.result, GONE);
+            links[at as usize].1 = after;
+            if let Some(link) = links.get_mut(after as usize) {
+                link.0 = at;
+            }
+            heap.extend([before, at].into_iter().filter_map(|at| candidate(&symbols, &links, at)));
+        }
+        symbols.retain(|&symbol| symbol != GONE);
+        symbols
+    }
+}

@@ -1,0 +1,27 @@
+// A workgroup joins the spans of one query head of one row.
+
+struct Parameters {
+    partials: u32,
+    spans: u32,
+    output: u32,
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let first = p.partials + group.x * p.spans * (SIZE + 2);
+    let end = first + p.spans * (SIZE + 2);
+    var top = scratch[first + SIZE];
+    for (var partial = first; partial < end; partial += SIZE + 2) {
+        top = max(top, scratch[partial + SIZE]);
+    }
+    for (var lane = thread; lane < SIZE; lane += THREADS) {
+        var sum = 0.0;
+        var total = 0.0;
+        for (var partial = first; partial < end; partial += SIZE + 2) {
+            let share = exp(scratch[partial + SIZE] - top);
+            sum += share * scratch[partial + lane];
+            total += share * scratch[partial + SIZE + 1];
+        }
+        scratch[p.output + group.x * SIZE + lane] = sum / total;
+    }
+}

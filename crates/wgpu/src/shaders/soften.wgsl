@@ -1,0 +1,21 @@
+// Scales logits, and then limits them with a tanh if there is a cap.
+
+struct Parameters {
+    logits: u32,
+    vocabulary: u32,
+    scale: f32,
+    cap: f32,
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    if id.x < p.vocabulary {
+        let at = p.logits + id.y * p.vocabulary + id.x;
+        var logit = scratch[at] * p.scale;
+        if p.cap != 0 {
+            // Metal's tanh overflows on large arguments.
+            logit = p.cap * tanh(clamp(logit / p.cap, -15.0, 15.0));
+        }
+        scratch[at] = logit;
+    }
+}
