@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gguf
 import mlx.core as mx
@@ -29,6 +30,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCABULARY = 451
 # More than the window, and than a strip of 256 rows.
 LENGTH = 300
+MARGIN = 0.1
 
 SHARED = {
     "vocab_size": VOCABULARY,
@@ -115,6 +117,7 @@ TEXTS = [
 
 def train_tokenizer(family: str) -> Tokenizer:
     """Granite's kind works on bytes; Gemma's on characters, with bytes to fall back on."""
+    start: dict[str, Any]
     if family == "granite":
         tokenizer = Tokenizer(models.BPE())
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -142,7 +145,9 @@ def random_model(family: str) -> Any:
         if tensor.ndim > 1:
             tensor.normal_(std=tensor.shape[-1] ** -0.5 * (2 if "router" in name else 1))
         else:
-            tensor.uniform_(0.6, 1.4).mul_(0.6 if name.endswith(("q_norm.weight", "k_norm.weight")) else 1)
+            tensor.uniform_(0.6, 1.4).mul_(
+                0.6 if name.endswith(("q_norm.weight", "k_norm.weight")) else 1
+            )
         tensor.copy_(tensor.bfloat16().half())
     return model.eval()
 
@@ -153,11 +158,40 @@ def scores(logits: Any, tokens: list[int]) -> dict[str, Any]:
     return {"logprobs": [round(x, 5) for x in chosen.tolist()], "top": logprobs.argmax(-1).tolist()}
 
 
-def transformers_scores(model: Any, tokens: list[int]) -> dict[str, Any]:
-    return scores(model(torch.tensor([tokens])).logits[0], tokens)
+def run(model: Any, tokens: list[int]) -> Any:
+    if isinstance(model, torch.nn.Module):
+        return model(torch.tensor([tokens])).logits[0]
+    return model(mx.array([tokens]))[0]
 
 
-def write_mlx(family: str, source: Path, folder: Path, tokens: list[int]) -> dict[str, Any]:
+def router_margins(model: Any, tokens: list[int], top: int) -> Any:
+    """Each position's narrowest lead of a chosen expert over the rest, in standard deviations."""
+    topk = mock.Mock(wraps=torch.topk)
+    with (
+        mock.patch.object(torch, "topk", topk),
+        mock.patch.object(torch.Tensor, "topk", lambda *given, **named: topk(*given, **named)),
+        mock.patch.object(mx, "argpartition", wraps=mx.argpartition) as partition,
+    ):
+        run(model, tokens)
+    calls = topk.call_args_list + partition.call_args_list
+    logits = np.stack([np.asarray(call.args[0]).reshape(len(tokens), -1) for call in calls])
+    logits = np.sort(np.log(logits) if (logits > 0).all() else logits)
+    return ((logits[..., -top] - logits[..., -top - 1]) / logits.std(-1)).min(0)
+
+
+def decisive_tokens(forms: list[Any], top: int) -> list[int]:
+    """Random tokens on which no router is near a tie. Rounding would flip such a router, and the
+    tests could then not be strict."""
+    tokens = torch.randint(VOCABULARY, [LENGTH])
+    while True:
+        margins = np.min([router_margins(form, tokens.tolist(), top) for form in forms], axis=0)
+        close = torch.from_numpy(margins < MARGIN)
+        if not close.any():
+            return list(tokens.tolist())
+        tokens[close] = torch.randint(VOCABULARY, [int(close.sum())])
+
+
+def write_mlx(family: str, source: Path, folder: Path) -> Any:
     """Gemma gets 4 bits and Granite 8; mlx-lm itself keeps Gemma's router at 8."""
     with tempfile.TemporaryDirectory() as temporary:
         published = shutil.copytree(source, Path(temporary) / "model")
@@ -169,7 +203,7 @@ def write_mlx(family: str, source: Path, folder: Path, tokens: list[int]) -> dic
             path.unlink()
     model = mlx_lm.utils.load_model(folder)[0]
     model.set_dtype(mx.float32)
-    return scores(model(mx.array([tokens]))[0], tokens)
+    return model
 
 
 def write_gguf_metadata(writer: gguf.GGUFWriter, family: str, tokenizer: Tokenizer) -> None:
@@ -259,7 +293,9 @@ def write_gguf(family: str, model: Any, tokenizer: Tokenizer, path: Path) -> Non
             # llama.cpp makes the two lanes of each rotated pair neighbours.
             stored = stored.reshape(-1, 2, 8, stored.shape[-1]).swapaxes(1, 2).reshape(stored.shape)
         names = gguf_names(family, name)
-        for each, part in zip(names, np.split(stored, len(names), min(1, stored.ndim - 1)), strict=True):
+        for each, part in zip(
+            names, np.split(stored, len(names), min(1, stored.ndim - 1)), strict=True
+        ):
             writer.add_tensor(each, np.ascontiguousarray(part), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -278,21 +314,23 @@ def write_family(family: str) -> None:
     for form in ["hf", "mlx"]:
         shutil.rmtree(folder / form, ignore_errors=True)
     model, tokenizer = random_model(family), train_tokenizer(family)
-    tokens = torch.randint(VOCABULARY, [LENGTH]).tolist()
     wrapped = transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<bos>", eos_token="<eos>", chat_template=TEMPLATE
     )
-    reference = {"tokens": tokens, "hf": transformers_scores(model, tokens), **text_cases(wrapped)}
-    prompt = torch.tensor([reference["chat_tokens"]])
-    answer = model.generate(prompt, max_new_tokens=30, do_sample=False, repetition_penalty=1.5)
-    reference["answer"] = wrapped.decode(answer[0, prompt.shape[1] :], skip_special_tokens=True)
-
     wrapped.save_pretrained(folder / "hf")
     narrow = torch.bfloat16 if family == "gemma4" else torch.float16
     random_model(family).to(narrow).save_pretrained(folder / "hf")
-    reference["mlx"] = write_mlx(family, folder / "hf", folder / "mlx", tokens)
-    write_gguf(family, model, tokenizer, folder / "model.gguf")
-    reference["gguf"] = transformers_scores(model, tokens)
+    forms = {"hf": model, "gguf": random_model(family)}
+    forms["mlx"] = write_mlx(family, folder / "hf", folder / "mlx")
+    write_gguf(family, forms["gguf"], tokenizer, folder / "model.gguf")
+
+    top = CONFIGS[family].get("top_k_experts") or CONFIGS[family]["num_experts_per_tok"]
+    tokens = decisive_tokens(list(forms.values()), top)
+    reference: dict[str, Any] = {"tokens": tokens, **text_cases(wrapped)}
+    reference |= {name: scores(run(form, tokens), tokens) for name, form in forms.items()}
+    prompt = torch.tensor([reference["chat_tokens"]])
+    answer = model.generate(prompt, max_new_tokens=30, do_sample=False, repetition_penalty=1.5)
+    reference["answer"] = wrapped.decode(answer[0, prompt.shape[1] :], skip_special_tokens=True)
     (folder / "reference.json").write_text(json.dumps(reference) + "\n")
 
 
@@ -300,7 +338,11 @@ def write_real_granite() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
     model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
     tokens = tokenizer.encode(PROSE)
-    reference = {"tokens": tokens, "hf": transformers_scores(model, tokens), **text_cases(tokenizer)}
+    reference = {
+        "tokens": tokens,
+        "hf": scores(run(model, tokens), tokens),
+        **text_cases(tokenizer),
+    }
     (FIXTURES / "real-granite.json").write_text(json.dumps(reference) + "\n")
 
 

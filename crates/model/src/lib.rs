@@ -17,6 +17,8 @@ mod spec;
 mod storage;
 mod strings;
 mod tensor;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 pub use checkpoint::Checkpoint;
 pub use config::Config;

@@ -1,5 +1,5 @@
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use pollster::block_on;
 use siskin_engine::{Error, Result};
@@ -50,7 +50,9 @@ impl Adapter {
 /// An open device, shared with the read threads.
 pub struct Device {
     pub raw: wgpu::Device,
-    pub queue: wgpu::Queue,
+    /// A write must not overlap a submission. wgpu could order it before the zero fill that the
+    /// submission does on a buffer's first use, which would wipe it.
+    queue: RwLock<wgpu::Queue>,
     pub description: String,
     pub max_buffer_bytes: u64,
     /// For the scratch, vectors and tables; and for one buffer of weights or of KV.
@@ -97,6 +99,7 @@ impl Device {
             bind_group_layouts: &layouts.each_ref().map(Some),
             immediate_size: IMMEDIATE_BYTES,
         });
+        let queue = RwLock::new(queue);
         Ok(Self { raw, queue, description, max_buffer_bytes, layouts, pipeline_layout, failure })
     }
 
@@ -144,6 +147,16 @@ impl Device {
             layout: &self.layouts[group],
             entries: &Vec::from_iter(entries),
         })
+    }
+
+    /// Takes effect after all that has been submitted, and before all that has not.
+    pub fn write(&self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) {
+        let queue = self.queue.read().unwrap_or_else(PoisonError::into_inner);
+        queue.write_buffer(buffer, offset as u64, bytes);
+    }
+
+    pub fn submit(&self, commands: Option<wgpu::CommandBuffer>) -> Option<wgpu::SubmissionIndex> {
+        self.queue.write().unwrap_or_else(PoisonError::into_inner).submit(commands)
     }
 
     /// A failure shows in the next [`Self::check`].

@@ -11,6 +11,8 @@ mod products;
 mod recorder;
 mod scratch;
 mod slot;
+#[cfg(test)]
+mod tests;
 
 pub use backend::Gpu;
 pub use device::Adapter;

@@ -47,7 +47,7 @@ impl Recorder {
             device.buffer("results", 4 * at.result_floats as u64, BufferUsages::MAP_READ)?;
         let joined = vectors.concat();
         let vector_buffer = device.buffer("norms", 4 * joined.len() as u64, storage)?;
-        device.queue.write_buffer(&vector_buffer, 0, cast_slice(&joined));
+        device.write(&vector_buffer, 0, cast_slice(&joined));
         let starts =
             vectors.iter().scan(0, |end, vector| Some(std::mem::replace(end, *end + vector.len())));
         Ok(Self {
@@ -104,7 +104,7 @@ impl Recorder {
 
     /// Takes effect before anything that has not been submitted.
     pub fn write(&self, offset: usize, values: &[f32]) {
-        self.device.queue.write_buffer(&self.scratch, 4 * offset as u64, cast_slice(values));
+        self.device.write(&self.scratch, 4 * offset, cast_slice(values));
     }
 
     pub fn submit(&mut self) -> Result<()> {
@@ -119,9 +119,9 @@ impl Recorder {
         let (pass, mut encoder) = self.open.take()?;
         drop(pass);
         last(&mut encoder);
-        self.device.queue.write_buffer(&self.table_buffer, 0, cast_slice(&self.tables));
+        self.device.write(&self.table_buffer, 0, cast_slice(&self.tables));
         self.tables.clear();
-        self.device.queue.submit([encoder.finish()])
+        self.device.submit(Some(encoder.finish()))
     }
 
     /// Submits, and waits for the first `count` results.

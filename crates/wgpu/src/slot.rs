@@ -68,15 +68,15 @@ impl Slot for DeviceSlot {
             for &(piece, start, bytes) in parts {
                 // Copies move whole words.
                 let (words, rest) = bytes.as_chunks::<4>();
-                let offset = (pieces[piece] + start) as u64;
-                device.queue.write_buffer(&slab.buffer, offset, words.as_flattened());
+                let offset = pieces[piece] + start;
+                device.write(&slab.buffer, offset, words.as_flattened());
                 if !rest.is_empty() {
                     let word = [0, 1, 2, 3].map(|at| rest.get(at).copied().unwrap_or(0));
-                    device.queue.write_buffer(&slab.buffer, offset + 4 * words.len() as u64, &word);
+                    device.write(&slab.buffer, offset + 4 * words.len(), &word);
                 }
             }
             // Waiting frees wgpu's own copy, which would otherwise pile up outside the budget.
-            device.wait(device.queue.submit([]));
+            device.wait(device.submit(None));
         })
     }
 

@@ -1,10 +1,9 @@
 //! Every kernel, on every instruction set here, against scalar arithmetic in f64.
 
-use half::{bf16, f16};
+use half::f16;
 use siskin_engine::Phase;
-use siskin_model::{
-    Activation, Attention, Float, Format, Heads, Matrix, Pairing, UnitId, VectorId,
-};
+use siskin_model::testing::{formats, is_close, noise, random_planes};
+use siskin_model::{Activation, Attention, Format, Heads, Matrix, Pairing, UnitId, VectorId};
 
 use super::attend::{Query, attend, combine, partial_width};
 use super::multiply::{Product, Weights, multiply};
@@ -14,47 +13,6 @@ use crate::machine::Machine;
 use crate::operand::{BLOCK, Operand};
 use crate::simd::Isa;
 use crate::threads::Threads;
-
-fn noise(seed: u64, count: usize) -> Vec<f32> {
-    let mut random = fastrand::Rng::with_seed(seed);
-    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
-}
-
-fn encode(float: Float, value: f32) -> Vec<u8> {
-    match float {
-        Float::F32 => value.to_le_bytes().into(),
-        Float::F16 => f16::from_f32(value).to_le_bytes().into(),
-        Float::BF16 => bf16::from_f32(value).to_le_bytes().into(),
-    }
-}
-
-/// Planes with every code and scales of both signs, each after `offset` bytes of NaN.
-fn random_planes(matrix: &Matrix, offset: usize) -> [Vec<u8>; 3] {
-    let mut random = fastrand::Rng::with_seed(matrix.columns as u64);
-    let mut planes = [(); 3].map(|()| vec![0xff; offset]);
-    let row_bytes = matrix.format.row_bytes(matrix.format.block());
-    for _ in 0..matrix.rows * matrix.columns / matrix.format.block() {
-        let [first, second] = [(); 2].map(|()| random.f32() - 0.5);
-        let mut codes = vec![0; row_bytes[0]];
-        random.fill(&mut codes);
-        match matrix.format {
-            Format::Float(float) => codes = encode(float, first),
-            Format::Q4_0 | Format::Q8_0 => codes[..2].copy_from_slice(&encode(Float::F16, first)),
-            Format::Affine { scales, .. } => {
-                planes[1].extend(encode(scales, first));
-                planes[2].extend(encode(scales, 8.0 * second));
-            }
-        }
-        planes[0].extend(codes);
-    }
-    planes
-}
-
-fn formats() -> Vec<Format> {
-    let affine = [4, 8].map(|bits| Float::ALL.map(|scales| Format::Affine { bits, scales }));
-    [&[Format::Q4_0, Format::Q8_0], &Float::ALL.map(Format::Float)[..], affine.as_flattened()]
-        .concat()
-}
 
 /// The values that a kernel for this format takes as its input.
 fn as_seen(operand: &Operand, row: u32, format: Format) -> Vec<f32> {
@@ -105,14 +63,7 @@ fn check_product(machine: &Machine, matrix: Matrix, offset: usize) {
         let seen = as_seen(&operand, input, format);
         for (row, &result) in output[..rows].iter().enumerate() {
             weights.decode_row(row, &mut decoded);
-            let terms = decoded.iter().zip(&seen).map(|(&a, &b)| f64::from(a) * f64::from(b));
-            let (exact, size) =
-                terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
-            let error = (f64::from(result) - exact).abs();
-            assert!(
-                error <= 16.0 * f64::from(f32::EPSILON) * size,
-                "{label}: {result} for {exact}"
-            );
+            assert!(is_close(result, &decoded, &seen), "{label}: row {row}, input {input}");
         }
     }
 }

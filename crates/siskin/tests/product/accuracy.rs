@@ -6,7 +6,7 @@ use crate::support::{FAMILIES, Reference, fixture, has_gpu, load};
 
 /// With f32 activations only the f16 KV cache rounds, by 2^-11 of each entry.
 const EXACT_WORST_ERROR: f32 = 0.02;
-/// Activations of 8 bits are off by 0.6% of their size, and now and then that flips a router.
+/// Activations of 8 bits are off by 0.6% of their size, in each of some twenty products.
 const INT8_MEAN_ERROR: f32 = 0.05;
 
 fn check(device: Device) {

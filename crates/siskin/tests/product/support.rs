@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use serde::Deserialize;
 use serde_json::Value;
 use siskin::{Device, LoadOptions, Model, Score};
+pub use siskin_model::testing::skip;
 use tempfile::TempDir;
 
 pub const FAMILIES: [&str; 2] = ["gemma4", "granite"];
@@ -49,14 +50,6 @@ pub struct Agreement {
     pub mean_error: f32,
     pub worst_error: f32,
     pub same_top: f32,
-}
-
-/// Says that a test did not run. With `SISKIN_TEST_ALL` set, as in CI, that is a failure.
-pub fn skip(reason: &str) {
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    assert!(std::env::var_os("SISKIN_TEST_ALL").is_none(), "{test} cannot run: {reason}");
-    // Written past the harness, which hides what a passing test prints.
-    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
 }
 
 pub fn has_gpu() -> bool {

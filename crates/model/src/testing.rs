@@ -1,0 +1,64 @@
+//! What the other crates' tests share.
+
+use std::io::Write;
+
+use half::{bf16, f16};
+
+use crate::{Float, Format, Matrix};
+
+/// Values between -1 and 1.
+pub fn noise(seed: u64, count: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+fn encode(float: Float, value: f32) -> Vec<u8> {
+    match float {
+        Float::F32 => value.to_le_bytes().into(),
+        Float::F16 => f16::from_f32(value).to_le_bytes().into(),
+        Float::BF16 => bf16::from_f32(value).to_le_bytes().into(),
+    }
+}
+
+/// Planes with every code and scales of both signs, each after `offset` bytes of NaN.
+pub fn random_planes(matrix: &Matrix, offset: usize) -> [Vec<u8>; 3] {
+    let mut random = fastrand::Rng::with_seed(matrix.columns as u64);
+    let mut planes = [(); 3].map(|()| vec![0xff; offset]);
+    let row_bytes = matrix.format.row_bytes(matrix.format.block());
+    for _ in 0..matrix.rows * matrix.columns / matrix.format.block() {
+        let [first, second] = [(); 2].map(|()| random.f32() - 0.5);
+        let mut codes = vec![0; row_bytes[0]];
+        random.fill(&mut codes);
+        match matrix.format {
+            Format::Float(float) => codes = encode(float, first),
+            Format::Q4_0 | Format::Q8_0 => codes[..2].copy_from_slice(&encode(Float::F16, first)),
+            Format::Affine { scales, .. } => {
+                planes[1].extend(encode(scales, first));
+                planes[2].extend(encode(scales, 8.0 * second));
+            }
+        }
+        planes[0].extend(codes);
+    }
+    planes
+}
+
+pub fn formats() -> Vec<Format> {
+    let affine = [4, 8].map(|bits| Float::ALL.map(|scales| Format::Affine { bits, scales }));
+    [&[Format::Q4_0, Format::Q8_0], &Float::ALL.map(Format::Float)[..], affine.as_flattened()]
+        .concat()
+}
+
+/// Says that a test did not run. With `SISKIN_TEST_ALL` set, as in CI, that is a failure.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(std::env::var_os("SISKIN_TEST_ALL").is_none(), "{test} cannot run: {reason}");
+    // Written past the harness, which hides what a passing test prints.
+    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
+}
+
+/// Whether a dot product is as near the exact one as f32 arithmetic should come.
+pub fn is_close(result: f32, weights: &[f32], inputs: &[f32]) -> bool {
+    let terms = weights.iter().zip(inputs).map(|(&a, &b)| f64::from(a) * f64::from(b));
+    let (exact, size) = terms.fold((0.0, 0.0), |(sum, size), term| (sum + term, size + term.abs()));
+    (f64::from(result) - exact).abs() <= 16.0 * f64::from(f32::EPSILON) * size
+}
