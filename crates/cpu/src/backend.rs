@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Instant;
 
 use siskin_engine::{Backend, ExpertWork, Footprint, LOGIT_ROWS, Phase, Result, Step};
 use siskin_model::{Slab, Spec};
@@ -8,6 +9,7 @@ use crate::attention;
 use crate::cache::LayerCache;
 use crate::kernels::multiply::{Product, Weights, multiply};
 use crate::kernels::rowwise;
+use crate::kernels::scan::scan;
 use crate::machine::Machine;
 use crate::mlp::{MlpBuffers, run_mlps};
 use crate::scratch::{Floats, STRIP, Scratch};
@@ -239,5 +241,16 @@ impl Backend for Cpu {
         let parts = logits.chunks_mut(1 << 14);
         self.machine.threads.each(parts, |part| rowwise::soften(isa, part, head.scale, head.cap));
         Ok(logits)
+    }
+
+    fn bandwidth(&self, slots: &[&HostSlot]) -> Option<f64> {
+        let parts = Vec::from_iter(slots.iter().flat_map(|slot| slot.bytes().chunks(1 << 18)));
+        let pass = |_| {
+            let start = Instant::now();
+            self.machine.threads.run(parts.len(), |at| scan(self.machine.isa, parts[at]));
+            start.elapsed()
+        };
+        let bytes: usize = parts.iter().map(|part| part.len()).sum();
+        Some(bytes as f64 / (0..5).map(pass).min()?.as_secs_f64())
     }
 }

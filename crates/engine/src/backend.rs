@@ -100,4 +100,9 @@ pub trait Backend: Footprint + Send {
 
     /// Returns the logits of the head's rows, one row after another.
     fn logits(&mut self) -> Result<&mut [f32]>;
+
+    /// The bytes a second at which the device can merely read these slots, if it can tell.
+    fn bandwidth(&self, _slots: &[&Self::Slot]) -> Option<f64> {
+        None
+    }
 }

@@ -69,7 +69,11 @@ impl<S: Slot> DenseWeights<S> {
         self.stream.consume(self.used - 1..self.used, |ready| work(ready[0].1))
     }
 
-    pub fn traffic(&self) -> [Traffic; 2] {
-        [self.homes.traffic(), self.stream.traffic()]
+    pub fn residents(&self) -> Vec<&S> {
+        self.order.iter().filter_map(|&unit| self.homes.resident(unit)).collect()
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        self.homes.traffic() + self.stream.traffic()
     }
 }

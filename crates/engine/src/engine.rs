@@ -2,16 +2,18 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use siskin_model::{LocalFolder, Spec, Storage, UnitId};
-use siskin_pager::{Pool, Readers};
+use siskin_pager::{Access, Pool, Readers, Traffic};
 
 use crate::dense::DenseWeights;
 use crate::forward::Forward;
 use crate::plan::extents;
+use crate::profile::Profiler;
 use crate::step::frequencies;
-use crate::{Backend, Error, LOGIT_ROWS, Phase, Plan, Result, Segment, Step};
+use crate::{Backend, Error, LOGIT_ROWS, Phase, Plan, Profile, Result, Segment, Step};
+
+const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
 
 /// Tokens to append to a sequence.
 #[derive(Clone, Copy)]
@@ -21,26 +23,19 @@ pub struct Feed<'a> {
 }
 
 /// Totals since the engine was loaded.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Statistics {
-    pub expert_hits: u64,
-    pub expert_misses: u64,
-    pub read_bytes: u64,
-    pub stalled: Duration,
+    pub experts: Traffic,
+    pub dense: Traffic,
 }
 
 impl Statistics {
     pub fn since(&self, earlier: &Self) -> Self {
-        Self {
-            expert_hits: self.expert_hits - earlier.expert_hits,
-            expert_misses: self.expert_misses - earlier.expert_misses,
-            read_bytes: self.read_bytes - earlier.read_bytes,
-            stalled: self.stalled - earlier.stalled,
-        }
+        Self { experts: self.experts - earlier.experts, dense: self.dense - earlier.dense }
     }
 
-    pub fn hit_rate(&self) -> f64 {
-        self.expert_hits as f64 / (self.expert_hits + self.expert_misses).max(1) as f64
+    pub fn total(&self) -> Traffic {
+        self.experts + self.dense
     }
 }
 
@@ -67,8 +62,16 @@ pub trait Runner: Send {
 
     fn statistics(&self) -> Statistics;
 
-    /// Whether reads bypass the page cache.
-    fn reads_directly(&self) -> bool;
+    /// What has happened since the last call.
+    fn take_profile(&mut self) -> Profile;
+
+    fn access(&self) -> Access;
+
+    /// The bytes a second at which random experts arrive. Empties their cache.
+    fn disk_bandwidth(&mut self) -> Result<f64>;
+
+    /// The bytes a second at which the device can merely read its weights.
+    fn memory_bandwidth(&self) -> Option<f64>;
 
     /// Runs a whole step.
     fn step(&mut self, phase: Phase, feeds: &[Feed]) -> Result<()> {
@@ -94,17 +97,19 @@ pub struct Engine<B: Backend> {
     frequencies: Vec<Vec<f32>>,
     /// The current step, and its next layer.
     step: Option<(Step, usize)>,
-    direct: bool,
+    access: Access,
 }
 
 impl<B: Backend> Engine<B> {
-    /// Allocates what the plan allows, and reads the dense weights.
+    /// Allocates what the plan allows, and reads the dense weights. Measures which access is
+    /// best unless one is given.
     pub fn load(
         spec: Arc<Spec>,
         storage: &Storage,
         folder: &LocalFolder,
         mut backend: B,
         plan: Plan,
+        access: Option<Access>,
     ) -> Result<Self> {
         let vectors = storage.read_vectors(folder)?;
         let frequencies = spec.ropes.iter().map(|rope| frequencies(rope, &vectors)).collect();
@@ -125,12 +130,15 @@ impl<B: Backend> Engine<B> {
 
         let paths: Vec<PathBuf> = storage.files.iter().map(|name| folder.0.join(name)).collect();
         let units = (0..storage.units.len()).map(|unit| extents(storage, UnitId(unit))).collect();
-        let readers = Readers::start(&paths, units, true)?;
+        let access = Access::choose(&paths, access)?;
+        let readers = Readers::start(&paths, units, access)?;
         let mut dense = DenseWeights::new(&plan, &readers, homes, stream);
         dense.fill()?;
         Ok(Self {
-            direct: readers.is_direct(),
+            access,
             forward: Forward {
+                lookahead: Default::default(),
+                profiler: Profiler::new(&spec, storage),
                 spec,
                 backend,
                 caches,
@@ -246,17 +254,27 @@ impl<B: Backend> Runner for Engine<B> {
     }
 
     fn statistics(&self) -> Statistics {
-        let experts = self.forward.experts.traffic();
-        let [homes, stream] = self.forward.dense.traffic();
-        Statistics {
-            expert_hits: experts.hits,
-            expert_misses: experts.misses,
-            read_bytes: experts.read_bytes + homes.read_bytes + stream.read_bytes,
-            stalled: experts.stalled + homes.stalled + stream.stalled,
-        }
+        Statistics { experts: self.forward.experts.traffic(), dense: self.forward.dense.traffic() }
     }
 
-    fn reads_directly(&self) -> bool {
-        self.direct
+    fn take_profile(&mut self) -> Profile {
+        self.forward.profiler.take()
+    }
+
+    fn access(&self) -> Access {
+        self.access
+    }
+
+    fn disk_bandwidth(&mut self) -> Result<f64> {
+        let Forward { spec, experts, .. } = &mut self.forward;
+        let units = spec.layers.iter().flat_map(|layer| &layer.experts.units);
+        let mut units = Vec::from_iter(units.map(|unit| unit.0));
+        fastrand::shuffle(&mut units);
+        units.truncate(DISK_SAMPLE_BYTES.div_ceil(self.plan.expert_slot_bytes));
+        Ok(experts.bandwidth(units)?)
+    }
+
+    fn memory_bandwidth(&self) -> Option<f64> {
+        self.forward.backend.bandwidth(&self.forward.dense.residents())
     }
 }

@@ -1,11 +1,14 @@
 //! The forward pass of every family, on every device, for prefill and decode alike.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use siskin_model::{Layer, Spec};
 use siskin_pager::Pool;
 
 use crate::dense::DenseWeights;
+use crate::lookahead::Lookahead;
+use crate::profile::{Block, Profiler};
 use crate::routing::Routing;
 use crate::{Backend, ExpertWork, Result, Step, staged_rows};
 
@@ -20,6 +23,9 @@ pub struct Forward<B: Backend> {
     pub experts: Pool<B::Slot>,
     /// By layer.
     pub expert_scales: Vec<Option<Vec<f32>>>,
+    /// By phase.
+    pub lookahead: [Lookahead; 2],
+    pub profiler: Profiler,
 }
 
 impl<B: Backend> Forward<B> {
@@ -45,21 +51,65 @@ impl<B: Backend> Forward<B> {
     }
 
     pub fn layer(&mut self, index: usize, step: &Step) -> Result<()> {
-        let Self { spec, backend, caches, dense, experts, expert_scales } = self;
-        let layer = &spec.layers[index];
+        let spec = self.spec.clone();
+        let (layer, before) = (&spec.layers[index], self.experts.traffic());
+        self.lap(None);
 
+        // Attention changes the stream little, so the router can name most experts before it.
+        let mut guess_time = None;
+        if self.lookahead[step.phase as usize].is_due() {
+            let likely = self.route(index)?.by_share();
+            self.experts.guess(likely.map(|expert| layer.experts.units[expert].0));
+            guess_time = Some(self.lap(Block::Router));
+        }
+        let Self { backend, caches, dense, .. } = self;
         dense.with(layer.attention.unit, |slot| backend.attention(index, slot, step, caches))?;
+        self.lap(Block::Attention);
 
-        let logits = backend.route(index, dense.resident(layer.router.unit))?;
-        let routing = Routing::new(&layer.router, expert_scales[index].as_deref(), logits);
-        request(experts, layer, &routing, step);
+        let routing = self.route(index)?;
+        request(&mut self.experts, layer, &routing, step);
+        self.lap(Block::Router);
 
         // From here on the disk is busy, and the device works on what it already has.
         if let Some(mlp) = &layer.dense {
-            dense.with(mlp.unit, |slot| backend.dense(index, slot))?;
+            self.dense.with(mlp.unit, |slot| self.backend.dense(index, slot))?;
+            self.lap(Block::Dense);
         }
+        self.run_experts(index, &routing, step)?;
+        self.backend.merge(index)?;
+        self.lap(Block::Experts);
+
+        let traffic = self.experts.traffic() - before;
+        self.profiler.record(index, &routing, traffic);
+        if let Some(cost) = guess_time {
+            self.lookahead[step.phase as usize].record(cost, traffic);
+        }
+        Ok(())
+    }
+
+    pub fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {
+        self.lap(None);
+        let Self { spec, backend, dense, experts, profiler, .. } = self;
+        dense.announce(spec.head.slabs.iter().map(|slab| slab.unit));
+        backend.begin_head(rows)?;
+        for slab in &spec.head.slabs {
+            dense.with(slab.unit, |slot| backend.head(slab, slot))?;
+        }
+        let logits = backend.logits();
+        profiler.lap(Some(Block::Head), (experts.traffic() + dense.traffic()).stalled);
+        logits
+    }
+
+    fn route(&mut self, index: usize) -> Result<Routing> {
+        let router = &self.spec.layers[index].router;
+        let logits = self.backend.route(index, self.dense.resident(router.unit))?;
+        Ok(Routing::new(router, self.expert_scales[index].as_deref(), logits))
+    }
+
+    fn run_experts(&mut self, index: usize, routing: &Routing, step: &Step) -> Result<()> {
+        let Self { spec, backend, experts, .. } = self;
         backend.begin_experts(index)?;
-        for wave in routing.waves(staged_rows(step.capacity(), layer.router.top)) {
+        for wave in routing.waves(staged_rows(step.capacity(), spec.layers[index].router.top)) {
             let staged = routing.choices(&wave);
             experts.consume(wave, |ready| {
                 let work = ready.iter().map(|&(group, slot)| {
@@ -71,17 +121,11 @@ impl<B: Backend> Forward<B> {
             })?;
             backend.fold(&routing.rows[staged.clone()], &routing.shares[staged])?;
         }
-        backend.merge(index)
+        Ok(())
     }
 
-    pub fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {
-        let Self { spec, backend, dense, .. } = self;
-        dense.announce(spec.head.slabs.iter().map(|slab| slab.unit));
-        backend.begin_head(rows)?;
-        for slab in &spec.head.slabs {
-            dense.with(slab.unit, |slot| backend.head(slab, slot))?;
-        }
-        backend.logits()
+    fn lap(&mut self, block: impl Into<Option<Block>>) -> Duration {
+        self.profiler.lap(block.into(), (self.experts.traffic() + self.dense.traffic()).stalled)
     }
 }
 

@@ -46,6 +46,14 @@ impl Routing {
         }
     }
 
+    /// The experts, from the largest share of all rows to the smallest.
+    pub fn by_share(&self) -> impl Iterator<Item = usize> + use<> {
+        let share = |group: &Group| self.shares[group.choices.clone()].iter().sum::<f32>();
+        let mut experts = Vec::from_iter(self.groups.iter().map(|it| (share(it), it.expert)));
+        experts.sort_by(|a, b| b.0.total_cmp(&a.0));
+        experts.into_iter().map(|(_, expert)| expert)
+    }
+
     /// Cuts the groups into runs of at most `staged` choices. Within one, any order will do.
     pub fn waves(&self, staged: usize) -> impl Iterator<Item = Range<usize>> {
         let mut start = 0;

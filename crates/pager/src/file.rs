@@ -1,40 +1,22 @@
-//! Positional reads that keep out of the page cache, which would count against the budget.
+//! Positional reads of whole sectors.
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::Pages;
+use crate::Access;
 use crate::layout::ALIGNMENT;
 
 pub(crate) struct WeightFile {
     file: File,
-    direct: bool,
+    access: Access,
 }
 
 impl WeightFile {
-    pub fn open(path: &Path, direct: bool) -> io::Result<Self> {
-        let file = if direct { open_direct(path)? } else { open_buffered(path)? };
-        Ok(Self { file, direct })
-    }
-
-    /// Whether direct reads work here. Some file systems refuse them, and some accept them and
-    /// return other bytes, so the first and last sectors are compared with buffered reads.
-    pub fn supports_direct(path: &Path) -> bool {
-        let sample = |direct| -> io::Result<Vec<u8>> {
-            let file = Self::open(path, direct)?;
-            let size = file.file.metadata()?.len();
-            let mut sector = Pages::sparse(ALIGNMENT).map_err(io::Error::other)?;
-            let mut bytes = Vec::new();
-            for offset in [0, size.saturating_sub(1) / ALIGNMENT as u64 * ALIGNMENT as u64] {
-                let length = (size - offset).min(ALIGNMENT as u64) as usize;
-                file.read(offset, length, &mut sector)?;
-                bytes.extend_from_slice(&sector[..length]);
-            }
-            Ok(bytes)
-        };
-        matches!((sample(true), sample(false)), (Ok(direct), Ok(buffered)) if direct == buffered)
+    pub fn open(path: &Path, access: Access) -> io::Result<Self> {
+        let file = if access == Access::Direct { open_direct(path)? } else { open_buffered(path)? };
+        Ok(Self { file, access })
     }
 
     /// Reads at least `length` bytes. The buffer holds whole sectors; the file may end in one.
@@ -43,12 +25,10 @@ impl WeightFile {
         assert!(
             aligned(offset as usize) && aligned(buffer.len()) && aligned(buffer.as_ptr().addr())
         );
-        let mut done = 0;
+        let (direct, mut done) = (self.access == Access::Direct, 0);
         while done < length {
             match read_at(&self.file, &mut buffer[done..], offset + done as u64) {
-                Ok(count)
-                    if count > 0 && (done + count >= length || !self.direct || aligned(count)) =>
-                {
+                Ok(count) if count > 0 && (done + count >= length || !direct || aligned(count)) => {
                     done += count;
                 }
                 Ok(_) => return Err(io::Error::other("the file is shorter than it was")),
@@ -56,7 +36,7 @@ impl WeightFile {
                 Err(error) => return Err(error),
             }
         }
-        if !self.direct {
+        if self.access == Access::Dropping {
             forget_cached(&self.file, offset..offset + buffer.len() as u64);
         }
         Ok(())

@@ -3,6 +3,7 @@
 //! A unit is a list of file extents. A back end supplies the [`Slot`]s, which may be host or
 //! device memory. A slot belongs to one thread at a time: it travels to a reader and back.
 
+mod access;
 mod file;
 mod layout;
 mod pages;
@@ -10,14 +11,17 @@ mod pool;
 mod reader;
 mod readers;
 mod slot;
+mod traffic;
 
+pub use access::Access;
 pub use file::forget_cached;
 pub use layout::{Extent, host_bytes};
 pub use pages::Pages;
-pub use pool::{Pool, Traffic};
+pub use pool::Pool;
 pub use reader::Reader;
 pub use readers::{READ_THREADS, Readers};
 pub use slot::{HostSlot, Slot};
+pub use traffic::Traffic;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -25,6 +29,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("cannot read {}: {source}. Check the disk, and that the file has not changed.", path.display())]
     Read { path: std::path::PathBuf, source: std::io::Error },
+    #[error("the file system of {} has no working direct reads. Use --io auto or --io buffered.", .0.display())]
+    NotDirect(std::path::PathBuf),
     #[error("the system refused {} MiB of memory ({source}). Lower --memory.", bytes.div_ceil(1 << 20))]
     Memory { bytes: usize, source: std::io::Error },
     #[error("cannot start a thread: {0}")]

@@ -1,23 +1,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use crate::readers::{Done, Job};
-use crate::{Error, Readers, Result, Slot};
+use crate::readers::{Cause, Done, Job};
+use crate::{Error, Readers, Result, Slot, Traffic};
 
 /// Reads that may be ahead of their use. More would only flush the cache during a prefill.
 const READ_AHEAD: usize = 32;
-
-/// What a pool has done so far.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Traffic {
-    pub hits: u64,
-    pub misses: u64,
-    pub read_bytes: u64,
-    /// Time spent waiting for a read with nothing else to do.
-    pub stalled: Duration,
-}
 
 struct Entry<S> {
     /// Away while a read thread fills it.
@@ -54,6 +44,8 @@ pub struct Pool<S> {
     active: usize,
     units: Vec<Unit>,
     request: Vec<usize>,
+    requested: Instant,
+    guessing: bool,
     /// Units of the request before this have been leased.
     admitted: usize,
     leases: usize,
@@ -70,6 +62,8 @@ impl<S: Slot> Pool<S> {
             active: slots.len(),
             entries: slots.into_iter().map(|slot| Entry { slot: Some(slot), unit: None }).collect(),
             request: Vec::new(),
+            requested: Instant::now(),
+            guessing: false,
             admitted: 0,
             leases: 0,
             reads_ahead: 0,
@@ -117,12 +111,24 @@ impl<S: Slot> Pool<S> {
 
     /// Starts to read these distinct units, in order. Ends the last request.
     pub fn request(&mut self, units: impl IntoIterator<Item = usize>) {
-        self.abandon();
-        self.request.extend(units);
-        for &unit in &self.request {
-            self.units[unit].claim = Claim::Waiting;
-        }
+        self.claim(units);
         self.admit();
+    }
+
+    /// Reads what the next request will likely name, likeliest first, for as long as the disk
+    /// is idle and that request has not come. Ends the last request.
+    ///
+    /// Guesses take the slots that misses would take, the coldest, and half the pool at most.
+    pub fn guess(&mut self, units: impl IntoIterator<Item = usize>) {
+        self.claim(units);
+        self.guessing = true;
+        let (held, absent): (Vec<_>, Vec<_>) =
+            self.request.iter().partition(|&&unit| self.units[unit].entry.is_some());
+        let room = (self.active / 2).saturating_sub(held.len()).min(READ_AHEAD);
+        for unit in absent.into_iter().take(room) {
+            let Some(index) = self.victim(Claim::None) else { return };
+            self.start_read(unit, index, Cause::Guess);
+        }
     }
 
     /// Hands the request's units at `positions` to `work`, in batches as they become ready,
@@ -164,6 +170,27 @@ impl<S: Slot> Pool<S> {
         self.consume(0..self.request.len(), |_| Ok(()))
     }
 
+    /// Reads these distinct units with the queue kept full, and returns the bytes a second.
+    /// Shrinks the pool, so that the time does not go to touching fresh memory.
+    pub fn bandwidth(&mut self, units: impl IntoIterator<Item = usize>) -> Result<f64> {
+        let size = self.active.min(READ_AHEAD);
+        self.resize(0);
+        self.resize(size);
+        let (start, before) = (Instant::now(), self.traffic);
+        self.request(units);
+        self.consume(0..self.request.len(), |_| Ok::<_, Error>(()))?;
+        Ok((self.traffic - before).read_bytes as f64 / start.elapsed().as_secs_f64())
+    }
+
+    fn claim(&mut self, units: impl IntoIterator<Item = usize>) {
+        self.abandon();
+        self.request.extend(units);
+        self.requested = Instant::now();
+        for &unit in &self.request {
+            self.units[unit].claim = Claim::Waiting;
+        }
+    }
+
     fn ready(&self, position: usize) -> Option<&S> {
         self.resident(self.request[position]).filter(|_| position < self.admitted)
     }
@@ -172,12 +199,12 @@ impl<S: Slot> Pool<S> {
         while let Some(&unit) = self.request.get(self.admitted) {
             let missed = self.units[unit].entry.is_none();
             if missed {
-                let victim = (self.reads_ahead < READ_AHEAD).then(|| self.victim());
+                let limit = if self.leases == 0 { Claim::Waiting } else { Claim::None };
+                let victim = (self.reads_ahead < READ_AHEAD).then(|| self.victim(limit));
                 let Some(index) = victim.flatten() else { return };
-                self.start_read(unit, index);
+                self.start_read(unit, index, Cause::Demand);
             }
-            self.traffic.hits += u64::from(!missed);
-            self.traffic.misses += u64::from(missed);
+            self.traffic.uses += 1;
             self.units[unit].claim = Claim::Leased { missed };
             self.reads_ahead += usize::from(missed);
             self.leases += 1;
@@ -185,8 +212,7 @@ impl<S: Slot> Pool<S> {
         }
     }
 
-    fn victim(&self) -> Option<usize> {
-        let limit = if self.leases == 0 { Claim::Waiting } else { Claim::None };
+    fn victim(&self, limit: Claim) -> Option<usize> {
         let cost = |(index, entry): (usize, &Entry<S>)| {
             let unit = entry.unit.map(|unit| self.units[unit]);
             // The bits of a positive float sort as the float does.
@@ -202,13 +228,12 @@ impl<S: Slot> Pool<S> {
             .map(|(_, index)| index)
     }
 
-    fn start_read(&mut self, unit: usize, index: usize) {
+    fn start_read(&mut self, unit: usize, index: usize, cause: Cause) {
         self.vacate(index);
         self.entries[index].unit = Some(unit);
         self.units[unit].entry = Some(index);
-        self.traffic.read_bytes += self.readers.unit_bytes(unit);
         let slot = self.entries[index].slot.take().expect("a victim is not being read into");
-        self.readers.submit(Job { unit, slot, index, reply: self.replies.0.clone() });
+        self.readers.submit(Job { unit, slot, index, cause }, self.replies.0.clone());
     }
 
     fn await_read(&mut self) -> Result<()> {
@@ -219,14 +244,25 @@ impl<S: Slot> Pool<S> {
         self.receive(done)
     }
 
-    fn receive(&mut self, Done { slot, index, outcome }: Done<S>) -> Result<()> {
+    fn receive(&mut self, Done { job, time, outcome }: Done<S>) -> Result<()> {
+        let Job { unit, slot, index, cause } = job;
         self.entries[index].slot = Some(slot);
-        let unit = self.entries[index].unit.expect("a read has a unit");
-        let needed = matches!(self.units[unit].claim, Claim::Leased { .. });
+        let (claim, bytes) = (self.units[unit].claim, self.readers.unit_bytes(unit));
+        self.traffic.read_bytes += bytes;
+        self.traffic.misses += u64::from(claim > Claim::None);
+        let asked = self.requested.clamp(time.start, time.end);
+        match (cause, claim) {
+            (Cause::Demand, _) => {}
+            (Cause::Guess, Claim::None) => {
+                self.traffic.wasted_bytes += bytes;
+                self.traffic.lost += time.end - asked;
+            }
+            (Cause::Guess, _) => self.traffic.gained += asked - time.start,
+        }
         if outcome.is_err() {
             self.vacate(index);
         }
-        if needed { outcome } else { Ok(()) }
+        if claim > Claim::Waiting { outcome } else { Ok(()) }
     }
 
     fn vacate(&mut self, index: usize) {
@@ -245,6 +281,12 @@ impl<S: Slot> Pool<S> {
     }
 
     fn abandon(&mut self) {
+        if std::mem::take(&mut self.guessing) {
+            for Job { slot, index, .. } in self.readers.withdraw_guesses() {
+                self.entries[index].slot = Some(slot);
+                self.vacate(index);
+            }
+        }
         (0..self.request.len()).for_each(|position| self.end_lease(position));
         self.request.clear();
         self.admitted = 0;

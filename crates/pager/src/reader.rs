@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use crate::file::WeightFile;
 use crate::layout::{ALIGNMENT, Layout};
-use crate::{Error, Extent, Pages, Result};
+use crate::{Access, Error, Extent, Pages, Result};
 
 /// One thread's access to the files. Windows serialises reads on a shared handle.
 pub struct Reader {
@@ -14,8 +14,8 @@ impl Reader {
     /// The memory that [`stream`](Self::stream) takes on each thread.
     pub const STAGING_BYTES: usize = 4 << 20;
 
-    pub(crate) fn open(paths: &[PathBuf], direct: bool) -> Result<Self> {
-        let open = |path: &PathBuf| match WeightFile::open(path, direct) {
+    pub(crate) fn open(paths: &[PathBuf], access: Access) -> Result<Self> {
+        let open = |path: &PathBuf| match WeightFile::open(path, access) {
             Ok(file) => Ok((path.clone(), file)),
             Err(source) => Err(Error::Read { path: path.clone(), source }),
         };

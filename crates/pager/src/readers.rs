@@ -1,32 +1,53 @@
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
-use crate::file::WeightFile;
-use crate::{Error, Extent, Reader, Result, Slot};
+use crate::{Access, Error, Extent, Reader, Result, Slot};
 
 pub const READ_THREADS: usize = 4;
 
-/// A slot on its way to a read thread.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Cause {
+    Demand,
+    /// Starts only while no other read waits or runs, so that it delays one read at most.
+    Guess,
+}
+
+/// A slot on its way to a read thread, and back.
 pub(crate) struct Job<S> {
     pub unit: usize,
     pub slot: S,
     /// Where the slot belongs in its pool.
     pub index: usize,
-    pub reply: Sender<Done<S>>,
+    pub cause: Cause,
 }
 
 pub(crate) struct Done<S> {
-    pub slot: S,
-    pub index: usize,
+    pub job: Job<S>,
+    pub time: Range<Instant>,
     pub outcome: Result<()>,
 }
 
+type Order<S> = (Job<S>, Sender<Done<S>>);
+
 struct Queue<S> {
-    jobs: VecDeque<Job<S>>,
+    demands: VecDeque<Order<S>>,
+    guesses: VecDeque<Order<S>>,
+    running: usize,
     closed: bool,
+}
+
+impl<S> Queue<S> {
+    fn next(&mut self) -> Option<Order<S>> {
+        let idle = self.running == 0;
+        let order = self.demands.pop_front().or_else(|| self.guesses.pop_front_if(|_| idle))?;
+        self.running += 1;
+        Some(order)
+    }
 }
 
 struct Shared<S> {
@@ -35,32 +56,26 @@ struct Shared<S> {
     changed: Condvar,
 }
 
-/// The threads that load units into slots, for any number of pools.
+/// The threads that load units into slots, for any number of pools. Only one pool may guess.
 pub struct Readers<S> {
     shared: Arc<Shared<S>>,
     threads: Vec<JoinHandle<()>>,
-    direct: bool,
 }
 
 impl<S: Slot> Readers<S> {
-    /// Reads are direct if `direct` allows it and every file passes a check.
-    pub fn start(paths: &[PathBuf], units: Vec<Vec<Extent>>, direct: bool) -> Result<Arc<Self>> {
-        let direct = direct && paths.iter().all(|path| WeightFile::supports_direct(path));
-        let queue = Mutex::new(Queue { jobs: VecDeque::new(), closed: false });
+    pub fn start(paths: &[PathBuf], units: Vec<Vec<Extent>>, access: Access) -> Result<Arc<Self>> {
+        let [demands, guesses] = Default::default();
+        let queue = Mutex::new(Queue { demands, guesses, running: 0, closed: false });
         let shared = Arc::new(Shared { units, queue, changed: Condvar::new() });
-        let mut readers = Self { shared, threads: Vec::new(), direct };
+        let mut readers = Self { shared, threads: Vec::new() };
         for _ in 0..READ_THREADS {
-            let (shared, reader) = (readers.shared.clone(), Reader::open(paths, direct)?);
+            let (shared, reader) = (readers.shared.clone(), Reader::open(paths, access)?);
             let thread = thread::Builder::new().name("siskin-read".into());
             readers
                 .threads
                 .push(thread.spawn(move || shared.serve(reader)).map_err(Error::Thread)?);
         }
         Ok(Arc::new(readers))
-    }
-
-    pub fn is_direct(&self) -> bool {
-        self.direct
     }
 
     pub(crate) fn unit_count(&self) -> usize {
@@ -71,9 +86,22 @@ impl<S: Slot> Readers<S> {
         self.shared.units[unit].iter().map(|extent| extent.length as u64).sum()
     }
 
-    pub(crate) fn submit(&self, job: Job<S>) {
-        self.shared.lock().jobs.push_back(job);
-        self.shared.changed.notify_one();
+    pub(crate) fn submit(&self, job: Job<S>, reply: Sender<Done<S>>) {
+        let mut queue = self.shared.lock();
+        let startable = job.cause == Cause::Demand || queue.running + queue.guesses.len() == 0;
+        match job.cause {
+            Cause::Demand => queue.demands.push_back((job, reply)),
+            Cause::Guess => queue.guesses.push_back((job, reply)),
+        }
+        drop(queue);
+        if startable {
+            self.shared.changed.notify_one();
+        }
+    }
+
+    /// Takes back the guesses that have not started.
+    pub(crate) fn withdraw_guesses(&self) -> Vec<Job<S>> {
+        self.shared.lock().guesses.drain(..).map(|(job, _)| job).collect()
     }
 }
 
@@ -85,22 +113,26 @@ impl<S> Shared<S> {
 
 impl<S: Slot> Shared<S> {
     fn serve(&self, mut reader: Reader) {
-        while let Some(Job { unit, mut slot, index, reply }) = self.next_job() {
-            let outcome = slot.load(&self.units[unit], &mut reader);
+        let mut queue = self.lock();
+        while !queue.closed {
+            let Some((mut job, reply)) = queue.next() else {
+                queue = self.changed.wait(queue).unwrap_or_else(PoisonError::into_inner);
+                continue;
+            };
+            drop(queue);
+            let start = Instant::now();
+            let outcome = job.slot.load(&self.units[job.unit], &mut reader);
             // The pool may be gone, and then nobody needs the slot.
-            let _ = reply.send(Done { slot, index, outcome });
+            let _ = reply.send(Done { job, time: start..Instant::now(), outcome });
+            queue = self.lock();
+            queue.running -= 1;
         }
-    }
-
-    fn next_job(&self) -> Option<Job<S>> {
-        let idle = |queue: &mut Queue<S>| queue.jobs.is_empty() && !queue.closed;
-        self.changed.wait_while(self.lock(), idle).ok()?.jobs.pop_front()
     }
 }
 
 impl<S> Drop for Readers<S> {
     fn drop(&mut self) {
-        *self.shared.lock() = Queue { jobs: VecDeque::new(), closed: true };
+        self.shared.lock().closed = true;
         self.shared.changed.notify_all();
         for thread in self.threads.drain(..) {
             let _ = thread.join();

@@ -24,9 +24,13 @@ impl HostSlot {
         Self { capacity, pages: None, pieces: Vec::new() }
     }
 
+    pub fn bytes(&self) -> &[u8] {
+        self.pages.as_ref().expect("the slot is loaded")
+    }
+
     /// A piece of the unit, as misaligned as it is in its file.
     pub fn piece(&self, index: usize) -> &[u8] {
-        &self.pages.as_ref().expect("the slot is loaded")[self.pieces[index].clone()]
+        &self.bytes()[self.pieces[index].clone()]
     }
 }
 

@@ -1,6 +1,8 @@
 use std::sync::Arc;
 
-use siskin_pager::{Error, Extent, HostSlot, Pool, Reader, Readers, Result, Slot, host_bytes};
+use siskin_pager::{
+    Access, Error, Extent, HostSlot, Pool, Reader, Readers, Result, Slot, host_bytes,
+};
 use tempfile::NamedTempFile;
 
 /// A file of noise, with units of misaligned pieces. The last piece ends the file.
@@ -26,13 +28,13 @@ impl Fixture {
         Self { file, bytes, units }
     }
 
-    fn readers<S: Slot>(&self, direct: bool) -> Arc<Readers<S>> {
-        Readers::start(&[self.file.path().into()], self.units.clone(), direct).unwrap()
+    fn readers<S: Slot>(&self, access: Access) -> Arc<Readers<S>> {
+        Readers::start(&[self.file.path().into()], self.units.clone(), access).unwrap()
     }
 
-    fn pool(&self, slots: usize, direct: bool) -> Pool<HostSlot> {
+    fn pool(&self, slots: usize, access: Access) -> Pool<HostSlot> {
         let capacity = self.units.iter().map(|unit| host_bytes(unit)).max().unwrap();
-        Pool::new(self.readers(direct), (0..slots).map(|_| HostSlot::new(capacity)).collect())
+        Pool::new(self.readers(access), (0..slots).map(|_| HostSlot::new(capacity)).collect())
     }
 
     fn piece(&self, unit: usize, piece: usize) -> &[u8] {
@@ -65,14 +67,15 @@ impl Fixture {
 fn any_request_completes_in_a_pool_of_any_size() {
     let fixture = Fixture::new(60, 9000);
     let mut random = fastrand::Rng::with_seed(3);
-    for direct in [true, false] {
-        let mut pool = fixture.pool(64, direct);
+    for access in [Access::Direct, Access::Buffered, Access::Dropping] {
+        let mut pool = fixture.pool(64, access);
         let mut units: Vec<_> = (0..60).collect();
         for _ in 0..150 {
             random.shuffle(&mut units);
             match random.u8(0..5) {
                 0 => pool.resize([1, 2, 7, 64][random.usize(0..4)]),
                 1 => pool.request(units[30..].iter().copied()),
+                2 | 3 => pool.guess(units[random.usize(0..60)..].iter().copied()),
                 _ => {}
             }
             let wanted = &units[..random.usize(1..=60)];
@@ -85,7 +88,7 @@ fn any_request_completes_in_a_pool_of_any_size() {
 #[test]
 fn a_frequent_unit_survives_scans_until_it_cools() {
     let fixture = Fixture::new(20, 100);
-    let mut pool = fixture.pool(2, true);
+    let mut pool = fixture.pool(2, Access::Direct);
     (0..5).for_each(|_| drop(fixture.fetch(&mut pool, &[0])));
     (1..10).for_each(|unit| drop(fixture.fetch(&mut pool, &[unit])));
     assert_eq!(fixture.fetch(&mut pool, &[0]).unwrap(), 0);
@@ -98,7 +101,7 @@ fn a_frequent_unit_survives_scans_until_it_cools() {
 #[test]
 fn a_miss_does_not_evict_a_later_hit_of_the_same_request() {
     let fixture = Fixture::new(4, 100);
-    let mut pool = fixture.pool(2, true);
+    let mut pool = fixture.pool(2, Access::Direct);
     fixture.fetch(&mut pool, &[2, 3]).unwrap();
     pool.heat(2, 100.0);
     assert_eq!(fixture.fetch(&mut pool, &[0, 3]).unwrap(), 1);
@@ -107,7 +110,7 @@ fn a_miss_does_not_evict_a_later_hit_of_the_same_request() {
 #[test]
 fn a_failed_read_is_an_error_and_the_pool_goes_on() {
     let fixture = Fixture::new(8, 9000);
-    let mut pool = fixture.pool(3, true);
+    let mut pool = fixture.pool(3, Access::Direct);
     fixture.file.as_file().set_len(10).unwrap();
     let error = fixture.fetch(&mut pool, &[0, 1, 2, 3]).unwrap_err().to_string();
     assert!(error.contains("shorter"), "{error}");
@@ -133,7 +136,7 @@ fn streaming_delivers_units_larger_than_the_staging_buffer() {
     }
 
     let fixture = Fixture::new(3, 2 * Reader::STAGING_BYTES);
-    let mut pool = Pool::new(fixture.readers(true), vec![Copied(Vec::new())]);
+    let mut pool = Pool::new(fixture.readers(Access::Direct), vec![Copied(Vec::new())]);
     pool.request(0..3);
     pool.consume(0..3, |batch| {
         let (unit, slot) = batch[0];

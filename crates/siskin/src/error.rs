@@ -77,6 +77,7 @@ impl Internal for siskin_engine::Error {
     fn kind(&self) -> ErrorKind {
         match self {
             Self::Model(error) => error.kind(),
+            Self::Pager(siskin_pager::Error::NotDirect(_)) => ErrorKind::Unsupported,
             Self::Pager(_) => ErrorKind::Io,
             Self::BudgetTooSmall { .. } => ErrorKind::Budget,
             Self::BadContext { .. } | Self::UnknownToken { .. } => ErrorKind::InvalidInput,

@@ -192,8 +192,8 @@ impl Model {
             )?;
         }
         let after = self.runner.statistics();
-        completion.hit_rate = after.since(&prefilled).hit_rate();
-        completion.read_bytes = after.since(&before).read_bytes;
+        completion.hit_rate = after.since(&prefilled).experts.hit_rate();
+        completion.read_bytes = after.since(&before).total().read_bytes;
         Ok(completion)
     }
 

@@ -33,10 +33,10 @@ mod plan;
 mod score;
 mod store;
 
-pub use bench::{BenchOptions, BenchReport};
+pub use bench::{BenchOptions, BenchReport, LayerRouting, TokenPhase};
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{Completion, Event, Finish, GenerateOptions, Message, Prompt};
-pub use load::{Device, LoadOptions};
+pub use load::{Device, Io, LoadOptions};
 pub use model::Model;
 pub use plan::{Plan, PlanParts};
 pub use score::Score;

@@ -3,9 +3,11 @@
 use std::num::NonZero;
 use std::sync::Arc;
 
+use serde::Serialize;
 use siskin_cpu::{Cpu, Isa};
 use siskin_engine::{Engine, Footprint, Request, Runner};
 use siskin_model::{Checkpoint, Folder, LocalFolder, Spec, Storage, describe};
+use siskin_pager::Access;
 use siskin_text::Text;
 use siskin_wgpu::{Adapter, Gpu};
 
@@ -30,6 +32,20 @@ pub enum Device {
     Gpu,
 }
 
+/// How weights are read from disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Io {
+    /// Direct, unless buffered reads measure clearly faster or direct ones do not work.
+    #[default]
+    Auto,
+    /// Around the system's page cache.
+    Direct,
+    /// Through the system's page cache, which the budget does not bound.
+    Buffered,
+}
+
 /// How to load a model.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -43,6 +59,8 @@ pub struct LoadOptions {
     pub device: Device,
     /// Compute threads on the CPU. By default, one for each core.
     pub threads: Option<usize>,
+    /// How to read the weights.
+    pub io: Io,
 }
 
 /// A model whose headers and tokenizer have been read.
@@ -132,7 +150,12 @@ impl Described {
         Ok(Planned { summary: Plan::new(&self.spec, &plan, device, name), backend, plan })
     }
 
-    pub fn start(&self, folder: &LocalFolder, planned: Planned) -> Result<(Box<dyn Runner>, Plan)> {
+    pub fn start(
+        &self,
+        folder: &LocalFolder,
+        planned: Planned,
+        io: Io,
+    ) -> Result<(Box<dyn Runner>, Plan)> {
         let Planned { backend, plan, summary } = planned;
         let (used, limit) =
             (summary.budget_bytes - summary.parts.unused_bytes, Memory::detect().limit);
@@ -145,14 +168,18 @@ impl Described {
             return Err(Error::new(ErrorKind::Budget, message));
         }
         let (spec, storage) = (self.spec.clone(), &self.storage);
-        let runner = match backend {
-            Backend::Cpu(cpu) => {
-                Engine::load(spec, storage, folder, *cpu, plan).map(|it| Box::new(it) as _)
-            }
-            Backend::Gpu(gpu) => {
-                Engine::load(spec, storage, folder, *gpu, plan).map(|it| Box::new(it) as _)
-            }
+        let access = match io {
+            Io::Auto => None,
+            Io::Direct => Some(Access::Direct),
+            Io::Buffered => Some(Access::Buffered),
         };
+        let runner =
+            match backend {
+                Backend::Cpu(cpu) => Engine::load(spec, storage, folder, *cpu, plan, access)
+                    .map(|it| Box::new(it) as _),
+                Backend::Gpu(gpu) => Engine::load(spec, storage, folder, *gpu, plan, access)
+                    .map(|it| Box::new(it) as _),
+            };
         Ok((runner.map_err(Internal::public)?, summary))
     }
 }

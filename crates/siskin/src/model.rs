@@ -30,8 +30,8 @@ impl Model {
         let location = Location::at(path.as_ref()).map_err(Internal::public)?;
         let described =
             Described::new(&location.folder, location.checkpoint().map_err(Internal::public)?)?;
-        let (runner, plan) =
-            described.on_device(options, |planned| described.start(&location.folder, planned))?;
+        let (runner, plan) = described
+            .on_device(options, |planned| described.start(&location.folder, planned, options.io))?;
         let Described { spec, text, .. } = described;
         Ok(Self { runner, spec, text: text.map(Arc::new), load_time: start.elapsed(), plan })
     }

@@ -10,5 +10,6 @@ mod matrix_matrix;
 mod matrix_vector;
 pub mod multiply;
 pub mod rowwise;
+pub mod scan;
 #[cfg(test)]
 mod tests;

@@ -53,7 +53,11 @@ fn engine<B: Backend>(
         assert!(parts.expert_slots < 5 && parts.total() <= plan.budget, "{parts:?}");
         assert!(model.starts_with("granite") || parts.dense < plan.dense_bytes(), "{parts:?}");
     }
-    (Engine::load(spec.clone(), &storage, &location.folder, backend, plan.clone()).unwrap(), plan)
+    (
+        Engine::load(spec.clone(), &storage, &location.folder, backend, plan.clone(), None)
+            .unwrap(),
+        plan,
+    )
 }
 
 fn step(engine: &mut impl Runner, phase: Phase, feeds: &[Feed]) -> Vec<u32> {
@@ -80,7 +84,7 @@ fn check_budgets<B: Backend>(open: fn(Arc<Spec>) -> B) {
     for model in MODELS {
         let (mut ample, plan) = engine(model, open, Some(AMPLE), 1);
         let expected = logits(&mut ample, &tokens(), plan.chunk);
-        assert!(plan.chunk >= 300 && ample.statistics().expert_misses <= plan.expert_count as u64);
+        assert!(plan.chunk >= 300 && ample.statistics().experts.misses <= plan.expert_count as u64);
 
         let (mut tight, plan) = engine(model, open, None, 1);
         for chunk in [plan.chunk, 7] {
@@ -91,7 +95,7 @@ fn check_budgets<B: Backend>(open: fn(Arc<Spec>) -> B) {
             );
         }
         assert!(
-            tight.statistics().expert_misses > plan.expert_count as u64,
+            tight.statistics().experts.misses > plan.expert_count as u64,
             "{model} was not paged"
         );
     }
@@ -143,5 +147,5 @@ fn sequences_that_share_a_step_get_their_own_logits_on_the_gpu() {
 fn a_chunk_reads_each_expert_once_at_most() {
     let (mut engine, plan) = engine("gemma4/mlx", cpu, None, 1);
     engine.step(Phase::Prefill, &[Feed { sequence: 0, tokens: &tokens()[..plan.chunk] }]).unwrap();
-    assert!((1..=plan.expert_count as u64).contains(&engine.statistics().expert_misses));
+    assert!((1..=plan.expert_count as u64).contains(&engine.statistics().experts.misses));
 }

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser};
-use siskin::{Device, LoadOptions, Quantize};
+use siskin::{Device, Io, LoadOptions, Quantize};
 
 /// Runs language models far larger than memory.
 #[derive(Parser)]
@@ -44,6 +44,10 @@ pub struct Load {
     /// Compute threads on the CPU [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Loading")]
     threads: Option<NonZero<usize>>,
+    /// Read weights around the page cache, through it, or as measures faster
+    #[arg(long, default_value = "auto", help_heading = "Loading")]
+    #[arg(value_parser = one_of([("auto", Io::Auto), ("direct", Io::Direct), ("buffered", Io::Buffered)]))]
+    io: Io,
 }
 
 impl Load {
@@ -53,6 +57,7 @@ impl Load {
         options.context = self.context.map(NonZero::get);
         options.device = self.device;
         options.threads = self.threads.map(NonZero::get);
+        options.io = self.io;
         options
     }
 }
@@ -167,6 +172,9 @@ pub struct Bench {
     /// Fill the caches first, and run other tokens untimed
     #[arg(long)]
     pub warm: bool,
+    /// Run a ladder of budgets, from the least up to --memory or the whole model
+    #[arg(long)]
+    pub sweep: bool,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

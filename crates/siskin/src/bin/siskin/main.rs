@@ -1,6 +1,7 @@
 //! The `siskin` command. It uses nothing but the library's public API.
 
 mod arguments;
+mod bench;
 mod input;
 mod models;
 mod reports;
@@ -30,7 +31,7 @@ fn main() -> ExitCode {
         Command::List => models::list(),
         Command::Plan(arguments) => reports::plan(arguments),
         Command::Score(arguments) => reports::score(arguments),
-        Command::Bench(arguments) => reports::bench(arguments),
+        Command::Bench(arguments) => bench::bench(arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all that it wants.

@@ -2,7 +2,7 @@
 
 use std::io::{Write, stdout};
 use std::ops::ControlFlow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 use siskin::{InstalledModel, Model, PullOptions, Store};
@@ -26,11 +26,14 @@ pub fn pull(arguments: Pull) -> Result {
 
 /// Loads a model, pulling it first if it has to.
 pub fn load(load: &Load, quiet: bool) -> Result<Model> {
-    let path = match store_for(&load.model)?.find(&load.model)? {
-        Some(path) => path,
-        None => fetch(&Store::open()?, &load.model, &PullOptions::default(), quiet)?.path,
-    };
-    Ok(Model::load(path, &load.options())?)
+    Ok(Model::load(find(&load.model, quiet)?, &load.options())?)
+}
+
+pub fn find(model: &str, quiet: bool) -> Result<PathBuf> {
+    match store_for(model)?.find(model)? {
+        Some(path) => Ok(path),
+        None => Ok(fetch(&Store::open()?, model, &PullOptions::default(), quiet)?.path),
+    }
 }
 
 /// A model that is given by its path needs no data folder.

@@ -1,18 +1,18 @@
-//! `plan`, `score` and `bench`.
+//! `plan` and `score`.
 
 use std::io::{Write, stdout};
 use std::num::NonZero;
 
 use serde::Serialize;
-use siskin::{BenchOptions, Plan};
+use siskin::Plan;
 
 use crate::{Result, arguments, input, models};
 
-fn print_json(report: &impl Serialize) -> Result {
+pub fn print_json(report: &impl Serialize) -> Result {
     Ok(writeln!(stdout(), "{}", serde_json::to_string(report)?)?)
 }
 
-fn mebibytes(bytes: u64) -> f64 {
+pub fn mebibytes(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 20)
 }
 
@@ -67,25 +67,4 @@ pub fn score(arguments: arguments::Score) -> Result {
         stdout(),
         "Perplexity {perplexity:.3} over {count} tokens; {foreseen} were the most likely one."
     )?)
-}
-
-pub fn bench(arguments: arguments::Bench) -> Result {
-    let mut options = BenchOptions::default();
-    options.prompt_tokens = arguments.prompt_tokens.get();
-    options.gen_tokens = arguments.gen_tokens.get();
-    options.warm = arguments.warm;
-    let mut model = models::load(&arguments.load, false)?;
-    let report = model.bench(&options)?;
-    if arguments.json {
-        return print_json(&report);
-    }
-    let mut out = stdout().lock();
-    writeln!(out, "{} on {}\n", model.plan().family, model.plan().device)?;
-    for (key, value) in serde_json::to_value(report)?.as_object().into_iter().flatten() {
-        match value.as_f64() {
-            Some(real) if value.is_f64() => writeln!(out, "{key:28}{real:.3}")?,
-            _ => writeln!(out, "{key:28}{value}")?,
-        }
-    }
-    Ok(())
 }

@@ -1,0 +1,123 @@
+//! Where the time goes, and how the routers choose.
+
+use std::ops::{Index, IndexMut};
+use std::time::{Duration, Instant};
+
+use siskin_model::{Spec, Storage, UnitId};
+use siskin_pager::Traffic;
+
+use crate::routing::Routing;
+
+/// A part of the forward pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Block {
+    Attention,
+    Router,
+    Dense,
+    Experts,
+    Head,
+}
+
+impl Block {
+    pub const ALL: [Self; 5] =
+        [Self::Attention, Self::Router, Self::Dense, Self::Experts, Self::Head];
+
+    pub fn name(self) -> &'static str {
+        ["attention", "router", "dense_mlp", "experts", "head"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ByBlock<T>([T; Block::ALL.len()]);
+
+impl<T> Index<Block> for ByBlock<T> {
+    type Output = T;
+
+    fn index(&self, block: Block) -> &T {
+        &self.0[block as usize]
+    }
+}
+
+impl<T> IndexMut<Block> for ByBlock<T> {
+    fn index_mut(&mut self, block: Block) -> &mut T {
+        &mut self.0[block as usize]
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Profile {
+    /// Without the waits for the disk.
+    pub times: ByBlock<Duration>,
+    /// The weights that one token goes through.
+    pub bytes: ByBlock<u64>,
+    pub layers: Vec<LayerProfile>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct LayerProfile {
+    pub traffic: Traffic,
+    /// Uses of an expert that the step before did not use.
+    pub changes: u64,
+    /// The steps that used each expert.
+    pub uses: Vec<u64>,
+}
+
+pub(crate) struct Profiler {
+    profile: Profile,
+    /// When the last lap ended, and how long the engine had stalled by then.
+    lap: (Instant, Duration),
+    /// Each layer's experts in its last step.
+    latest: Vec<Vec<usize>>,
+}
+
+impl Profiler {
+    pub fn new(spec: &Spec, storage: &Storage) -> Self {
+        let size = |unit: UnitId| storage.units[unit.0].iter().map(|it| it.length).sum::<u64>();
+        let mut bytes = ByBlock::default();
+        bytes[Block::Head] = spec.head.slabs.iter().map(|slab| size(slab.unit)).sum();
+        let mut layers = Vec::new();
+        for layer in &spec.layers {
+            bytes[Block::Attention] += size(layer.attention.unit);
+            bytes[Block::Router] += size(layer.router.unit);
+            bytes[Block::Dense] += layer.dense.as_ref().map_or(0, |dense| size(dense.unit));
+            bytes[Block::Experts] += layer.router.top as u64 * size(layer.experts.units[0]);
+            layers.push(LayerProfile {
+                uses: vec![0; layer.experts.units.len()],
+                ..Default::default()
+            });
+        }
+        Self {
+            latest: vec![Vec::new(); layers.len()],
+            profile: Profile { times: ByBlock::default(), bytes, layers },
+            lap: (Instant::now(), Duration::ZERO),
+        }
+    }
+
+    /// Charges the time since the last lap to a block, or to none, and returns it.
+    pub fn lap(&mut self, block: Option<Block>, stalled: Duration) -> Duration {
+        let (start, before) = std::mem::replace(&mut self.lap, (Instant::now(), stalled));
+        let time = (self.lap.0 - start).saturating_sub(stalled - before);
+        block.into_iter().for_each(|block| self.profile.times[block] += time);
+        time
+    }
+
+    pub fn record(&mut self, layer: usize, routing: &Routing, traffic: Traffic) {
+        let chosen = Vec::from_iter(routing.groups.iter().map(|group| group.expert));
+        let profile = &mut self.profile.layers[layer];
+        profile.traffic = profile.traffic + traffic;
+        for expert in &chosen {
+            profile.uses[*expert] += 1;
+            profile.changes += u64::from(self.latest[layer].binary_search(expert).is_err());
+        }
+        self.latest[layer] = chosen;
+    }
+
+    pub fn take(&mut self) -> Profile {
+        let profile = self.profile.clone();
+        self.profile.times = ByBlock::default();
+        for layer in &mut self.profile.layers {
+            *layer = LayerProfile { uses: vec![0; layer.uses.len()], ..Default::default() };
+        }
+        profile
+    }
+}
