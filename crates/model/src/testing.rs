@@ -53,7 +53,7 @@ pub fn skip(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     assert!(std::env::var_os("SISKIN_TEST_ALL").is_none(), "{test} cannot run: {reason}");
     // Written past the harness, which hides what a passing test prints.
-    writeln!(std::io::stderr(), "skipped {test}: {reason}").unwrap();
+    let _ = writeln!(std::io::stderr(), "skipped {test}: {reason}");
 }
 
 /// Whether a dot product is as near the exact one as f32 arithmetic should come.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use siskin_engine::Phase;
 use siskin_model::Matrix;
 use siskin_model::testing::{formats, is_close, noise, random_planes, skip};
-use siskin_pager::{Extent, Pool, Readers};
+use siskin_pager::{Access, Extent, Pool, Readers};
 
 use crate::device::{Adapter, Device};
 use crate::products::{Inputs, Product};
@@ -25,8 +25,10 @@ fn upload(device: &Arc<Device>, planes: &[Vec<u8>; 3]) -> Pool<DeviceSlot> {
     });
     let slots =
         DeviceSlot::allocate(device, &[16, DeviceSlot::bytes(&unit)], 2).unwrap().split_off(1);
-    let mut pool =
-        Pool::new(Readers::start(&[file.path().into()], vec![unit.into()], true).unwrap(), slots);
+    let mut pool = Pool::new(
+        Readers::start(&[file.path().into()], vec![unit.into()], Access::Direct).unwrap(),
+        slots,
+    );
     pool.fill([0]).unwrap();
     pool
 }

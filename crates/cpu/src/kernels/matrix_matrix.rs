@@ -9,10 +9,8 @@ use super::decoders::Decoder;
 use super::matrix_vector::prefetch;
 use super::multiply::Strip;
 use crate::operand::BLOCK;
-use crate::simd::{Kernel, MAX_LANES, Simd};
+use crate::simd::{Kernel, MAX_LANES, PANELS, Simd};
 
-/// A tile is this many vectors of rows.
-const PANELS: usize = 2;
 /// For each block and panel: eight vectors of four codes a lane, the scales and the biases.
 const RECORD: usize = 10;
 
@@ -112,21 +110,13 @@ impl<D: Decoder> MatrixMatrix<'_, D> {
         for block in 0..strip.columns() / BLOCK {
             // SAFETY: the tile and the inputs have this block.
             unsafe {
-                let mut dots = [[simd.zero(); PANELS]; INPUTS];
-                for step in 0..8 {
-                    let codes = [
-                        simd.load_bytes(tile.vector(block, 0, step)),
-                        simd.load_bytes(tile.vector(block, 1, step)),
-                    ];
-                    for at in 0..INPUTS {
-                        let half = inputs[at].halves[step / 4].as_ptr();
-                        let values = simd.splat_bytes(half.add(16 * block + 4 * (step % 4)));
-                        for panel in 0..PANELS {
-                            dots[at][panel] =
-                                simd.dot(D::WIDE, dots[at][panel], codes[panel], values);
-                        }
+                let mut halves = [[std::ptr::null(); 2]; INPUTS];
+                for at in 0..INPUTS {
+                    for half in 0..2 {
+                        halves[at][half] = inputs[at].halves[half].as_ptr().add(16 * block);
                     }
                 }
+                let dots = simd.dot_block(D::WIDE, tile.vector(block, 0, 0), halves);
                 for at in 0..INPUTS {
                     let scale = simd.splat(*inputs[at].scales.get_unchecked(block));
                     let sum = simd.splat(*inputs[at].sums.get_unchecked(block));
@@ -173,6 +163,9 @@ unsafe fn unpack_span<S: Simd, D: Decoder, const PART: usize>(
         };
     }
     simd.transpose(&mut vectors);
+    for lane in (0..S::LANES).step_by(2).filter(|_| PART < 2) {
+        [vectors[lane], vectors[lane + 1]] = simd.arrange([vectors[lane], vectors[lane + 1]]);
+    }
     for lane in 0..S::LANES {
         let index = match PART {
             0 | 1 => 4 * PART + lane % 4,

@@ -20,12 +20,16 @@ macro_rules! operations {
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use siskin_model::Float;
 
 /// The most lanes that a vector has.
 pub const MAX_LANES: usize = 16;
+/// The vectors of rows that [`Simd::dot_block`] takes side by side.
+pub const PANELS: usize = 2;
 
 /// Proof that the CPU has an instruction set. Unsafe methods need only that their pointer is
 /// valid for the bytes that they describe; none needs alignment.
@@ -87,6 +91,37 @@ pub trait Simd: Copy {
     ) -> Self::Bytes;
     fn finish_dot(self, wide: bool, total: Self::Bytes) -> Self::Floats;
 
+    /// Puts two consecutive steps of four codes a lane as [`Self::dot_block`] wants them.
+    #[inline(always)]
+    fn arrange(self, steps: [Self::Bytes; 2]) -> [Self::Bytes; 2] {
+        steps
+    }
+
+    /// Multiplies 32 codes in every lane of each panel by each input. `codes` has eight arranged
+    /// steps of a vector for each panel, and an input is two halves of 16 bytes.
+    #[inline(always)]
+    unsafe fn dot_block<const INPUTS: usize>(
+        self,
+        wide: bool,
+        codes: *const u8,
+        inputs: [[*const u8; 2]; INPUTS],
+    ) -> [[Self::Bytes; PANELS]; INPUTS] {
+        let mut totals = [[self.zero(); PANELS]; INPUTS];
+        for step in 0..8 {
+            for (totals, halves) in totals.iter_mut().zip(&inputs) {
+                // SAFETY: the caller has these steps and halves.
+                unsafe {
+                    let values = self.splat_bytes(halves[step / 4].add(4 * (step % 4)));
+                    for (panel, total) in totals.iter_mut().enumerate() {
+                        let codes = codes.add((step * PANELS + panel) * 4 * Self::LANES);
+                        *total = self.dot(wide, *total, self.load_bytes(codes), values);
+                    }
+                }
+            }
+        }
+        totals
+    }
+
     /// A hint, which is safe at any address.
     fn prefetch(self, address: *const u8);
 }
@@ -112,6 +147,12 @@ enum Kind {
     AvxVnni(avx2::Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false, false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(neon::Neon<true, false>),
+    #[cfg(target_arch = "aarch64")]
+    NeonMatrix(neon::Neon<true, true>),
 }
 
 impl Isa {
@@ -124,6 +165,12 @@ impl Isa {
             avx2::Avx2::detect().map(Kind::AvxVnni),
             #[cfg(target_arch = "x86_64")]
             avx2::Avx2::detect().map(Kind::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Kind::NeonMatrix),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Kind::NeonDot),
+            #[cfg(target_arch = "aarch64")]
+            neon::Neon::detect().map(Kind::Neon),
             Some(Kind::Portable),
         ];
         kinds.into_iter().flatten().map(Self).collect()
@@ -138,6 +185,12 @@ impl Isa {
             Kind::AvxVnni(_) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512-vnni",
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(_) => "neon",
+            #[cfg(target_arch = "aarch64")]
+            Kind::NeonDot(_) => "neon-dotprod",
+            #[cfg(target_arch = "aarch64")]
+            Kind::NeonMatrix(_) => "neon-i8mm",
         }
     }
 
@@ -162,6 +215,12 @@ impl Isa {
             Kind::AvxVnni(simd) => simd.enter(kernel),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(simd) => simd.enter(kernel),
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon(simd) => kernel.run(simd),
+            #[cfg(target_arch = "aarch64")]
+            Kind::NeonDot(simd) => kernel.run(simd),
+            #[cfg(target_arch = "aarch64")]
+            Kind::NeonMatrix(simd) => kernel.run(simd),
         }
     }
 
