@@ -3,7 +3,7 @@
 
     pip install -r scripts/requirements.txt
     scripts/make_fixtures.py            # the tiny models
-    scripts/make_fixtures.py granite    # the reference for real Granite, which it downloads
+    scripts/make_fixtures.py granite    # the references for real Granite, which it downloads
 
 Each family is written three ways: by transformers, by mlx-lm, and as a GGUF file.
 """
@@ -31,6 +31,7 @@ VOCABULARY = 451
 # More than the window, and than a strip of 256 rows.
 LENGTH = 300
 MARGIN = 0.1
+LONG_LENGTH, LONG_TAIL = 16_000, 1000
 
 SHARED = {
     "vocab_size": VOCABULARY,
@@ -334,6 +335,16 @@ def write_family(family: str) -> None:
     (folder / "reference.json").write_text(json.dumps(reference) + "\n")
 
 
+def long_text(tokenizer: Any) -> list[int]:
+    """Our own manual and code. It ends with new prose, and then with its own opening, which only
+    attention across the whole text can foresee."""
+    root = FIXTURES.parent.parent
+    files = [*sorted(root.glob("docs/*.md")), *sorted(root.glob("crates/engine/src/*.rs"))]
+    body = tokenizer.encode("\n".join(file.read_text(encoding="utf-8") for file in files))
+    ending = tokenizer.encode(f"\n\n{PROSE}")[: LONG_TAIL // 2] + body[: LONG_TAIL // 2]
+    return [*body[: LONG_LENGTH - LONG_TAIL], *ending]
+
+
 def write_real_granite() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
     model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32)
@@ -344,6 +355,11 @@ def write_real_granite() -> None:
         **text_cases(tokenizer),
     }
     (FIXTURES / "real-granite.json").write_text(json.dumps(reference) + "\n")
+
+    tokens = long_text(tokenizer)
+    logits = model(torch.tensor([tokens]), logits_to_keep=LONG_TAIL + 1, use_cache=False).logits[0]
+    reference = {"tokens": tokens, "hf": scores(logits, tokens[-LONG_TAIL - 1 :])}
+    (FIXTURES / "real-granite-long.json").write_text(json.dumps(reference) + "\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ use siskin_pager::{Access, Pool, Readers, Traffic};
 
 use crate::dense::DenseWeights;
 use crate::forward::Forward;
+use crate::lookahead::Lookahead;
 use crate::plan::extents;
 use crate::profile::Profiler;
 use crate::step::frequencies;
@@ -20,6 +21,21 @@ const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
 pub struct Feed<'a> {
     pub sequence: usize,
     pub tokens: &'a [u32],
+}
+
+/// How to read the weights.
+#[derive(Clone, Copy, Debug)]
+pub struct Reading {
+    /// By default, whichever measures best.
+    pub access: Option<Access>,
+    /// Whether experts may be read on a guess.
+    pub lookahead: bool,
+}
+
+impl Default for Reading {
+    fn default() -> Self {
+        Self { access: None, lookahead: true }
+    }
 }
 
 /// Totals since the engine was loaded.
@@ -101,15 +117,14 @@ pub struct Engine<B: Backend> {
 }
 
 impl<B: Backend> Engine<B> {
-    /// Allocates what the plan allows, and reads the dense weights. Measures which access is
-    /// best unless one is given.
+    /// Allocates what the plan allows, and reads the dense weights.
     pub fn load(
         spec: Arc<Spec>,
         storage: &Storage,
         folder: &LocalFolder,
         mut backend: B,
         plan: Plan,
-        access: Option<Access>,
+        reading: Reading,
     ) -> Result<Self> {
         let vectors = storage.read_vectors(folder)?;
         let frequencies = spec.ropes.iter().map(|rope| frequencies(rope, &vectors)).collect();
@@ -130,14 +145,14 @@ impl<B: Backend> Engine<B> {
 
         let paths: Vec<PathBuf> = storage.files.iter().map(|name| folder.0.join(name)).collect();
         let units = (0..storage.units.len()).map(|unit| extents(storage, UnitId(unit))).collect();
-        let access = Access::choose(&paths, access)?;
+        let access = Access::choose(&paths, reading.access)?;
         let readers = Readers::start(&paths, units, access)?;
         let mut dense = DenseWeights::new(&plan, &readers, homes, stream);
         dense.fill()?;
         Ok(Self {
             access,
             forward: Forward {
-                lookahead: Default::default(),
+                lookahead: [Lookahead::new(reading.lookahead); 2],
                 profiler: Profiler::new(&spec, storage),
                 spec,
                 backend,

@@ -13,7 +13,7 @@ mod sampler;
 mod step;
 
 pub use backend::{Backend, ExpertWork, Footprint, LOGIT_ROWS, staged_rows};
-pub use engine::{Engine, Feed, Runner, Statistics};
+pub use engine::{Engine, Feed, Reading, Runner, Statistics};
 pub use error::{Error, Result};
 pub use plan::{Breakdown, Plan, Request};
 pub use profile::{Block, LayerProfile, Profile};

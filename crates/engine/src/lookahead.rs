@@ -9,7 +9,7 @@ const TRIAL: usize = 128;
 /// The layers that go without after a trial that lost.
 const REST: usize = 16 * TRIAL;
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub struct Lookahead {
     resting: usize,
     tried: usize,
@@ -18,6 +18,10 @@ pub struct Lookahead {
 }
 
 impl Lookahead {
+    pub fn new(allowed: bool) -> Self {
+        Self { resting: if allowed { 0 } else { usize::MAX }, ..Self::default() }
+    }
+
     /// Whether to guess in the layer that begins now.
     pub fn is_due(&mut self) -> bool {
         let due = self.resting == 0;
@@ -55,7 +59,7 @@ mod tests {
 
     #[test]
     fn it_stops_while_it_loses_and_returns_when_it_pays() {
-        let mut lookahead = Lookahead::default();
+        let mut lookahead = Lookahead::new(true);
         assert_eq!(guesses(&mut lookahead, 10 * TRIAL, 5, 2), 10 * TRIAL);
         assert_eq!(guesses(&mut lookahead, TRIAL + REST, 2, 2), TRIAL);
         assert_eq!(guesses(&mut lookahead, TRIAL + REST, 0, 0), TRIAL);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use siskin_cpu::{Cpu, Isa};
-use siskin_engine::{Engine, Footprint, Request, Runner};
+use siskin_engine::{Engine, Footprint, Reading, Request, Runner};
 use siskin_model::{Checkpoint, Folder, LocalFolder, Spec, Storage, describe};
 use siskin_pager::Access;
 use siskin_text::Text;
@@ -173,15 +173,22 @@ impl Described {
             Io::Direct => Some(Access::Direct),
             Io::Buffered => Some(Access::Buffered),
         };
-        let runner =
-            match backend {
-                Backend::Cpu(cpu) => Engine::load(spec, storage, folder, *cpu, plan, access)
-                    .map(|it| Box::new(it) as _),
-                Backend::Gpu(gpu) => Engine::load(spec, storage, folder, *gpu, plan, access)
-                    .map(|it| Box::new(it) as _),
-            };
+        let lookahead = std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
+        let reading = Reading { access, lookahead };
+        let runner = match backend {
+            Backend::Cpu(cpu) => {
+                Engine::load(spec, storage, folder, *cpu, plan, reading).map(boxed)
+            }
+            Backend::Gpu(gpu) => {
+                Engine::load(spec, storage, folder, *gpu, plan, reading).map(boxed)
+            }
+        };
         Ok((runner.map_err(Internal::public)?, summary))
     }
+}
+
+fn boxed(runner: impl Runner + 'static) -> Box<dyn Runner> {
+    Box::new(runner)
 }
 
 /// The fastest kernels that this CPU has, or those that `SISKIN_KERNELS` names.

@@ -54,8 +54,15 @@ fn engine<B: Backend>(
         assert!(model.starts_with("granite") || parts.dense < plan.dense_bytes(), "{parts:?}");
     }
     (
-        Engine::load(spec.clone(), &storage, &location.folder, backend, plan.clone(), None)
-            .unwrap(),
+        Engine::load(
+            spec.clone(),
+            &storage,
+            &location.folder,
+            backend,
+            plan.clone(),
+            Default::default(),
+        )
+        .unwrap(),
         plan,
     )
 }

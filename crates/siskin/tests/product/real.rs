@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use siskin::Device;
+use siskin::{Device, LoadOptions, Model};
 
 use crate::support::{Reference, Siskin, fixture, has_gpu, load, read_json, skip, text};
 
@@ -41,6 +41,23 @@ fn granite_agrees_with_transformers_on_the_gpu() {
     if has_gpu() {
         check_agreement(Device::Gpu, &[None]);
     }
+}
+
+#[test]
+fn granite_agrees_with_transformers_at_the_end_of_16_000_tokens() {
+    let Some(path) = granite() else { return };
+    let reference = Reference(read_json(fixture("real-granite-long.json")));
+    let tokens: Vec<u32> = reference.get("tokens");
+    assert_eq!(tokens.len(), 16_000);
+    let mut options = LoadOptions::default();
+    (options.device, options.context, options.memory) = (Device::Cpu, Some(16_000), Some(2 << 30));
+    let mut score = Model::load(path, &options).unwrap().score(&tokens, None).unwrap();
+    let untested = score.top.len() - 1000;
+    score.top.drain(..untested);
+    score.logprobs.drain(..untested);
+    let agreement = reference.compare("hf", &score);
+    println!("{agreement:?}");
+    assert!(agreement.same_top >= 0.95, "{agreement:?}");
 }
 
 fn check_answer(device: &str) {
