@@ -218,9 +218,9 @@ impl Backend for Cpu {
 
     fn begin_head(&mut self, rows: &[u32]) -> Result<()> {
         let Scratch { stream, input, .. } = &mut self.scratch;
-        input.fill_normed(&self.machine, stream, rows, self.spec.head.norm);
         // The head never has rows enough to repay unpacking its weights.
         self.machine.phase = Phase::Decode;
+        input.fill_normed(&self.machine, stream, rows, self.spec.head.norm);
         Ok(())
     }
 

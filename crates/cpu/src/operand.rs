@@ -1,5 +1,5 @@
-use bytemuck::{cast_slice, cast_slice_mut};
-use siskin_engine::Result;
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use siskin_engine::{Phase, Result};
 use siskin_model::VectorId;
 use siskin_pager::Pages;
 
@@ -10,32 +10,40 @@ use crate::scratch::Floats;
 /// Activations that share a scale.
 pub const BLOCK: usize = 32;
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Block {
+    pub halves: [[u8; BLOCK / 2]; 2],
+    pub scale: f32,
+    /// Of the values as quantized.
+    pub sum: f32,
+}
+
+/// How a block's codes are dealt into its halves, to meet a format's nibbles as they unpack.
+#[derive(Clone, Copy)]
+pub enum Order {
+    /// The first 16, and the last 16.
+    Runs,
+    /// The even ones, and the odd ones.
+    Parities,
+}
+
+/// A row's blocks, field by field, so that a vector can span several of them.
+#[derive(Clone, Copy)]
+pub struct Fields<'a> {
+    pub halves: [&'a [u8]; 2],
+    pub scales: &'a [f32],
+    pub sums: &'a [f32],
+}
+
 /// The input rows of a product: as f32 for unquantized weights, and as bytes for the others.
 pub struct Operand {
     values: Floats,
+    /// Each row in each [`Order`]: as [`Block`]s in a prefill, and as [`Fields`] in decoding.
     records: Pages,
     rows: usize,
     columns: usize,
 }
-
-/// One row as bytes.
-#[derive(Clone, Copy)]
-pub struct Quantized<'a> {
-    /// The first 16 codes of every block, and the last 16, which is how nibbles unpack.
-    pub halves: [&'a [u8]; 2],
-    pub scales: &'a [f32],
-    /// Each block's sum, as quantized.
-    pub sums: &'a [f32],
-}
-
-pub struct QuantizedMut<'a> {
-    pub halves: [&'a mut [u8]; 2],
-    pub scales: &'a mut [f32],
-    pub sums: &'a mut [f32],
-}
-
-/// A block takes its codes, a scale and a sum.
-const RECORD: usize = BLOCK + 8;
 
 impl Operand {
     pub fn bytes(values: usize) -> usize {
@@ -43,7 +51,7 @@ impl Operand {
     }
 
     fn record_bytes(values: usize) -> usize {
-        values.div_ceil(BLOCK) * RECORD
+        2 * values.div_ceil(BLOCK) * size_of::<Block>()
     }
 
     pub fn new(values: usize) -> Result<Self> {
@@ -51,7 +59,7 @@ impl Operand {
         Ok(Self { values: Floats::new(values)?, records, rows: 0, columns: 0 })
     }
 
-    /// Has `write` make each row, in parallel, and quantizes it.
+    /// Has `write` make each row, in parallel, and quantizes it for the machine's phase.
     pub fn fill(
         &mut self,
         machine: &Machine,
@@ -59,18 +67,15 @@ impl Operand {
         write: impl Fn(usize, &mut [f32]) + Sync,
     ) {
         (self.rows, self.columns) = (rows, columns);
-        let blocks = columns / BLOCK;
         let values = self.values[..rows * columns].chunks_exact_mut(columns);
         // Rows shorter than a block have no record, and no quantized weights to meet.
-        let records = self.records.chunks_mut((blocks * RECORD).max(1));
-        machine.threads.each(values.zip(records).enumerate(), |(row, (values, record))| {
+        let records = self.records.chunks_mut((columns / BLOCK * 2 * size_of::<Block>()).max(1));
+        machine.threads.each(values.zip(records).enumerate(), |(row, (values, records))| {
             write(row, values);
-            if blocks > 0 {
-                let (codes, floats) = record.split_at_mut(blocks * BLOCK);
-                let (scales, sums) = cast_slice_mut(floats).split_at_mut(blocks);
-                let halves = codes.split_at_mut(blocks * BLOCK / 2).into();
-                rowwise::quantize(machine.isa, values, QuantizedMut { halves, scales, sums });
-            }
+            machine.isa.vectorize(
+                #[inline(always)]
+                || quantize(values, machine.phase, records),
+            );
         });
     }
 
@@ -101,12 +106,50 @@ impl Operand {
         &self.values[row as usize * self.columns..][..self.columns]
     }
 
+    /// A row that was filled for a prefill.
     #[inline(always)]
-    pub fn quantized(&self, row: u32) -> Quantized<'_> {
-        let blocks = self.columns / BLOCK;
-        let record = &self.records[row as usize * blocks * RECORD..][..blocks * RECORD];
-        let (codes, floats) = record.split_at(blocks * BLOCK);
-        let (scales, sums) = cast_slice(floats).split_at(blocks);
-        Quantized { halves: codes.split_at(blocks * BLOCK / 2).into(), scales, sums }
+    pub fn blocks(&self, row: u32, order: Order) -> &[Block] {
+        cast_slice(self.record(row, order))
     }
+
+    /// A row that was filled for decoding.
+    #[inline(always)]
+    pub fn fields(&self, row: u32, order: Order) -> Fields<'_> {
+        let (codes, floats) = self.record(row, order).split_at(self.columns);
+        let (scales, sums) = cast_slice(floats).split_at(self.columns / BLOCK);
+        Fields { halves: codes.split_at(self.columns / 2).into(), scales, sums }
+    }
+
+    #[inline(always)]
+    fn record(&self, row: u32, order: Order) -> &[u8] {
+        let bytes = self.columns / BLOCK * size_of::<Block>();
+        &self.records[(2 * row as usize + order as usize) * bytes..][..bytes]
+    }
+}
+
+#[inline(always)]
+fn quantize(values: &[f32], phase: Phase, records: &mut [u8]) {
+    let blocks = values.as_chunks::<BLOCK>().0;
+    let (first, second) = records.split_at_mut(blocks.len() * size_of::<Block>());
+    for (index, values) in blocks.iter().enumerate() {
+        let runs = rowwise::quantize(values);
+        let mut parities = runs;
+        for (at, &code) in runs.halves.as_flattened().iter().enumerate() {
+            parities.halves[at % 2][at / 2] = code;
+        }
+        store(runs, index, phase, first);
+        store(parities, index, phase, second);
+    }
+}
+
+#[inline(always)]
+fn store(block: Block, index: usize, phase: Phase, record: &mut [u8]) {
+    if phase == Phase::Prefill {
+        return cast_slice_mut(record)[index] = block;
+    }
+    let count = record.len() / size_of::<Block>();
+    let (halves, floats) = record.split_at_mut(count * BLOCK);
+    let (halves, floats) = (halves.as_chunks_mut().0, cast_slice_mut(floats));
+    [halves[index], halves[count + index]] = block.halves;
+    [floats[index], floats[count + index]] = [block.scale, block.sum];
 }

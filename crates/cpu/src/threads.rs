@@ -12,27 +12,40 @@ use std::{hint, io, mem};
 /// How long an idle worker polls before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(500);
 
+/// One thread's run of a job's tasks, on a cache line of its own.
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Share {
+    fn claim(&self) -> Option<usize> {
+        // Looking first spares a finished share's line from being passed around.
+        let open = self.next.load(Relaxed) < self.end;
+        open.then(|| self.next.fetch_add(1, Relaxed)).filter(|&index| index < self.end)
+    }
+}
+
 struct Job {
     /// Borrowed from the caller of `run`, and valid only while some task is unfinished.
     task: &'static (dyn Fn(usize) + Sync),
-    count: usize,
-    claimed: AtomicUsize,
+    shares: Vec<Share>,
     finished: AtomicUsize,
     panicked: AtomicBool,
 }
 
 impl Job {
-    fn work(&self) {
+    /// Does a thread's own share, whose tasks read adjacent memory, and then helps the others.
+    fn work(&self, thread: usize) {
         let mut finished = 0;
-        loop {
-            let index = self.claimed.fetch_add(1, Relaxed);
-            if index >= self.count {
-                break;
+        for share in self.shares[thread..].iter().chain(&self.shares[..thread]) {
+            while let Some(index) = share.claim() {
+                if catch_unwind(AssertUnwindSafe(|| (self.task)(index))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
+                finished += 1;
             }
-            if catch_unwind(AssertUnwindSafe(|| (self.task)(index))).is_err() {
-                self.panicked.store(true, Relaxed);
-            }
-            finished += 1;
         }
         self.finished.fetch_add(finished, Release);
     }
@@ -67,7 +80,7 @@ impl Shared {
         }
     }
 
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         let mut seen = 0;
         loop {
             let idle = Instant::now();
@@ -80,7 +93,7 @@ impl Shared {
             seen = self.version.load(Acquire);
             let Some(job) = board.job.clone().filter(|_| !board.closed) else { return };
             drop(board);
-            job.work();
+            job.work(thread);
         }
     }
 }
@@ -105,10 +118,10 @@ impl Threads {
     /// The calling thread is one of `count`.
     pub fn new(count: usize) -> io::Result<Self> {
         let mut threads = Self { shared: Arc::default(), workers: Vec::new() };
-        for _ in 1..count {
+        for index in 1..count {
             let shared = threads.shared.clone();
             let worker = thread::Builder::new().name("siskin-compute".into());
-            threads.workers.push(worker.spawn(move || shared.serve())?);
+            threads.workers.push(worker.spawn(move || shared.serve(index))?);
         }
         Ok(threads)
     }
@@ -124,17 +137,18 @@ impl Threads {
             return (0..count).for_each(task);
         }
         let task: &(dyn Fn(usize) + Sync) = &task;
+        let start = |thread: usize| (thread * count).div_ceil(self.count());
+        let share = |thread| Share { next: start(thread).into(), end: start(thread + 1) };
         let job = Arc::new(Job {
             // SAFETY: a thread calls `task` only after claiming an index below `count`, and this
             // function neither returns nor unwinds until every such call has finished.
             task: unsafe { mem::transmute::<&_, &'static (dyn Fn(usize) + Sync)>(task) },
-            count,
-            claimed: AtomicUsize::new(0),
+            shares: (0..self.count()).map(share).collect(),
             finished: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
         });
         self.shared.post(|board| board.job = Some(job.clone()));
-        job.work();
+        job.work(0);
         poll(|| job.finished.load(Acquire) == count);
         assert!(!job.panicked.load(Relaxed), "a task panicked");
     }

@@ -70,6 +70,7 @@ impl Kernel for Attend<'_> {
             let mut query = 0;
             while query < self.queries.len() {
                 query += match self.queries.len() - query {
+                    6 | 9.. => self.block::<S, 6>(simd, tile, query),
                     4.. => self.block::<S, 4>(simd, tile, query),
                     2.. => self.block::<S, 2>(simd, tile, query),
                     _ => self.block::<S, 1>(simd, tile, query),
@@ -97,7 +98,7 @@ impl Attend<'_> {
         for at in 0..QUERIES {
             factors[at] = &queries[at].values[..size];
         }
-        add_product(simd, factors, keys, scores.as_flattened_mut(), TILE, TILE);
+        add_product(simd, factors, [keys, values], scores.as_flattened_mut(), TILE, TILE);
         for (at, partial) in partials.chunks_exact_mut(width).enumerate() {
             let Range { start, end } = queries[at].visible;
             let within = |position: usize| position.saturating_sub(tile * TILE).min(TILE) as u32;
@@ -106,7 +107,7 @@ impl Attend<'_> {
         for at in 0..QUERIES {
             factors[at] = &scores[at];
         }
-        add_product(simd, factors, values, partials, width, size);
+        add_product(simd, factors, [values, self.head.tile(tile + 1).0], partials, width, size);
         QUERIES
     }
 }
@@ -136,12 +137,13 @@ fn weight(score: f32) -> f32 {
     if score < -40.0 { 0.0 } else { exp(score) }
 }
 
-/// Adds `factors[q] * matrix` to the first `columns` of row `q` of `sums`.
+/// Adds `factors[q] * matrix` to the first `columns` of row `q` of `sums`. It asks meanwhile
+/// for the next matrix, since hardware prefetchers cannot follow a walk down narrow panels.
 #[inline(always)]
 fn add_product<S: Simd, const QUERIES: usize>(
     simd: S,
     factors: [&[f32]; QUERIES],
-    matrix: &[f16],
+    [matrix, next]: [&[f16]; 2],
     sums: &mut [f32],
     stride: usize,
     columns: usize,
@@ -151,7 +153,8 @@ fn add_product<S: Simd, const QUERIES: usize>(
     assert!(sums.len() >= (QUERIES - 1) * stride + columns);
     let mut column = 0;
     while column < columns {
-        let panel = Panel { factors, matrix: &matrix[column..], columns, stride };
+        let ahead = next[column * depth..].as_ptr();
+        let panel = Panel { factors, matrix: &matrix[column..], ahead, columns, stride };
         let sums = sums[column..].as_mut_ptr();
         // SAFETY: the sizes were checked above, and this many vectors of columns are left.
         column += unsafe {
@@ -167,6 +170,7 @@ fn add_product<S: Simd, const QUERIES: usize>(
 struct Panel<'a, const QUERIES: usize> {
     factors: [&'a [f32]; QUERIES],
     matrix: &'a [f16],
+    ahead: *const f16,
     columns: usize,
     stride: usize,
 }
@@ -179,11 +183,18 @@ impl<const QUERIES: usize> Panel<'_, QUERIES> {
         unsafe {
             for step in 0..self.factors[0].len() {
                 let row = self.matrix.as_ptr().add(step * self.columns);
+                for line in 0..(VECTORS * S::LANES).div_ceil(32) {
+                    simd.prefetch(self.ahead.add(step * VECTORS * S::LANES + 32 * line).cast());
+                }
+                let mut values = [simd.splat(0.0); VECTORS];
                 for vector in 0..VECTORS {
-                    let values = simd.load(Float::F16, row.add(vector * S::LANES).cast());
-                    for at in 0..QUERIES {
-                        let factor = simd.splat(*self.factors[at].get_unchecked(step));
-                        totals[at][vector] = simd.mul_add(factor, values, totals[at][vector]);
+                    values[vector] = simd.load(Float::F16, row.add(vector * S::LANES).cast());
+                }
+                for at in 0..QUERIES {
+                    let factor = simd.splat(*self.factors[at].get_unchecked(step));
+                    for vector in 0..VECTORS {
+                        totals[at][vector] =
+                            simd.mul_add(factor, values[vector], totals[at][vector]);
                     }
                 }
             }

@@ -2,11 +2,12 @@
 
 use siskin_model::{AFFINE_GROUP, Float, GGML_BLOCK};
 
+use crate::operand::Order;
 use crate::simd::Simd;
 
 /// [`Simd::SPAN`] weights of one row, a block to a quad: `scale * (code + offset) + bias`.
 pub struct Span<S: Simd> {
-    /// The first 16 codes of each block, and the last 16.
+    /// The two halves of each block, in the decoder's [`Order`].
     pub codes: [S::Bytes; 2],
     pub scales: S::Floats,
     pub biases: S::Floats,
@@ -16,6 +17,7 @@ pub trait Decoder: Copy {
     /// Whether codes have eight bits, and not four.
     const WIDE: bool;
     const BIASED: bool;
+    const ORDER: Order;
     /// Of the first plane, for each 32 weights.
     const BLOCK_BYTES: usize;
 
@@ -34,6 +36,7 @@ pub struct Ggml<const WIDE: bool>;
 impl<const WIDE: bool> Decoder for Ggml<WIDE> {
     const WIDE: bool = WIDE;
     const BIASED: bool = false;
+    const ORDER: Order = Order::Runs;
     const BLOCK_BYTES: usize = if WIDE { 34 } else { 18 };
 
     #[inline(always)]
@@ -67,6 +70,7 @@ pub struct Affine<const WIDE: bool, const SCALES: usize>;
 impl<const WIDE: bool, const SCALES: usize> Decoder for Affine<WIDE, SCALES> {
     const WIDE: bool = WIDE;
     const BIASED: bool = true;
+    const ORDER: Order = if WIDE { Order::Runs } else { Order::Parities };
     const BLOCK_BYTES: usize = if WIDE { 32 } else { 16 };
 
     #[inline(always)]
@@ -83,7 +87,7 @@ impl<const WIDE: bool, const SCALES: usize> Decoder for Affine<WIDE, SCALES> {
             let bytes = row[0].add(column / 32 * Self::BLOCK_BYTES);
             let codes = match WIDE {
                 true => byte_codes(simd, bytes, Self::BLOCK_BYTES, false),
-                false => simd.interleave(simd.nibbles(simd.load_bytes(bytes))),
+                false => simd.nibbles(simd.load_bytes(bytes)),
             };
             let scales = simd.spread_groups(float, row[1].add(group));
             Span { codes, scales, biases: simd.spread_groups(float, row[2].add(group)) }

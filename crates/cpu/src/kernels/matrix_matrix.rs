@@ -102,24 +102,22 @@ impl<D: Decoder> MatrixMatrix<'_, D> {
         first: usize,
     ) -> usize {
         let (strip, simd) = (self.0, tile.simd);
-        let mut inputs = [strip.operand.quantized(strip.inputs[first]); INPUTS];
-        for at in 1..INPUTS {
-            inputs[at] = strip.operand.quantized(strip.inputs[first + at]);
+        let mut inputs = [&[][..]; INPUTS];
+        for at in 0..INPUTS {
+            inputs[at] = strip.operand.blocks(strip.inputs[first + at], D::ORDER);
         }
         let mut totals = [[simd.splat(0.0); PANELS]; INPUTS];
         for block in 0..strip.columns() / BLOCK {
             // SAFETY: the tile and the inputs have this block.
             unsafe {
-                let mut halves = [[std::ptr::null(); 2]; INPUTS];
+                let mut codes = [std::ptr::null(); INPUTS];
                 for at in 0..INPUTS {
-                    for half in 0..2 {
-                        halves[at][half] = inputs[at].halves[half].as_ptr().add(16 * block);
-                    }
+                    codes[at] = inputs[at].get_unchecked(block).halves.as_ptr().cast();
                 }
-                let dots = simd.dot_block(D::WIDE, tile.vector(block, 0, 0), halves);
+                let dots = simd.dot_block(D::WIDE, tile.vector(block, 0, 0), codes);
                 for at in 0..INPUTS {
-                    let scale = simd.splat(*inputs[at].scales.get_unchecked(block));
-                    let sum = simd.splat(*inputs[at].sums.get_unchecked(block));
+                    let input = inputs[at].get_unchecked(block);
+                    let (scale, sum) = (simd.splat(input.scale), simd.splat(input.sum));
                     for panel in 0..PANELS {
                         let scales = simd.load(Float::F32, tile.vector(block, panel, 8));
                         let biases = simd.load(Float::F32, tile.vector(block, panel, 9));

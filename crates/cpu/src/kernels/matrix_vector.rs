@@ -4,10 +4,12 @@ use siskin_model::Float;
 
 use super::decoders::Decoder;
 use super::multiply::Strip;
-use crate::operand::{BLOCK, Quantized};
+use crate::operand::{BLOCK, Fields};
 use crate::simd::{Kernel, MAX_LANES, Simd};
 
 const ROWS: usize = 4;
+/// Weights are asked for at least this many bytes before their use.
+const AHEAD: usize = 4096;
 
 /// Zeros, then ones. A vector loaded from inside it masks its first lanes.
 static RAMP: [[f32; MAX_LANES]; 2] = [[0.0; MAX_LANES], [1.0; MAX_LANES]];
@@ -21,9 +23,11 @@ impl<D: Decoder> Kernel for MatrixVector<'_, D> {
     fn run<S: Simd>(self, simd: S) {
         let strip = self.0;
         assert!(strip.columns() >= S::SPAN);
-        for row in strip.rows.clone().step_by(ROWS) {
-            for (at, &input) in strip.inputs.iter().enumerate() {
-                strip.write(at, row, &self.rows(simd, row, strip.operand.quantized(input)));
+        let ahead = AHEAD.div_ceil(strip.columns() / BLOCK * D::BLOCK_BYTES).max(ROWS);
+        for (at, &input) in strip.inputs.iter().enumerate() {
+            let input = strip.operand.fields(input, D::ORDER);
+            for row in strip.rows.clone().step_by(ROWS) {
+                strip.write(at, row, &self.rows(simd, row, ahead, input));
             }
         }
     }
@@ -31,10 +35,10 @@ impl<D: Decoder> Kernel for MatrixVector<'_, D> {
 
 impl<D: Decoder> MatrixVector<'_, D> {
     #[inline(always)]
-    fn rows<S: Simd>(&self, simd: S, row: usize, input: Quantized) -> [f32; ROWS] {
+    fn rows<S: Simd>(&self, simd: S, row: usize, ahead: usize, input: Fields) -> [f32; ROWS] {
         let (strip, columns) = (self.0, self.0.columns());
         let rows = [strip.row(row), strip.row(row + 1), strip.row(row + 2), strip.row(row + 3)];
-        let ahead = strip.planes_at(row + ROWS);
+        let ahead = strip.planes_at(row + ahead);
         let mut totals = [simd.splat(0.0); ROWS];
 
         let mut done = 0;

@@ -109,7 +109,7 @@ impl Strip<'_> {
             let to = self.output.add(input * self.stride + row);
             match row + values.len() <= self.rows.end {
                 true => to.copy_from_nonoverlapping(values.as_ptr(), values.len()),
-                false => to.copy_from_nonoverlapping(values.as_ptr(), self.rows.end - row),
+                false => write_part(to, &values[..self.rows.end - row]),
             }
         }
     }
@@ -144,6 +144,14 @@ impl Strip<'_> {
             Phase::Decode => isa.run(MatrixVector(self, decoder)),
         }
     }
+}
+
+/// Kept apart, so that a whole write has a fixed size and needs no call.
+#[cold]
+#[inline(never)]
+unsafe fn write_part(to: *mut f32, values: &[f32]) {
+    // SAFETY: the caller has room for the values.
+    unsafe { to.copy_from_nonoverlapping(values.as_ptr(), values.len()) }
 }
 
 /// Computes all the products of one operand in one parallel step.

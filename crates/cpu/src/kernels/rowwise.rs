@@ -2,7 +2,7 @@
 
 use siskin_model::{Activation, Pairing};
 
-use crate::operand::{BLOCK, QuantizedMut};
+use crate::operand::{BLOCK, Block};
 use crate::simd::Isa;
 
 /// Adding this rounds a small float to an integer, which is left in its low bits.
@@ -124,27 +124,18 @@ pub fn rotate(isa: Isa, head: &mut [f32], pairing: Pairing, rotations: &[[f32; 2
     );
 }
 
-/// Rounds each block to signed bytes with a scale of its own, so that an outlier channel costs
+/// Rounds a block to signed bytes with a scale of its own, so that an outlier channel costs
 /// only its own block any precision.
-pub fn quantize(isa: Isa, values: &[f32], out: QuantizedMut) {
-    let QuantizedMut { halves: [first, last], scales, sums } = out;
-    isa.vectorize(
-        #[inline(always)]
-        || {
-            for (index, block) in values.as_chunks::<BLOCK>().0.iter().enumerate() {
-                // The bits of a magnitude sort as it does, and integers reduce in any order.
-                let largest = block.iter().fold(0, |most, value| most.max(value.abs().to_bits()));
-                let scale = f32::from_bits(largest) / 127.0;
-                let inverse = if scale > 1e-30 { scale.recip() } else { 0.0 };
-                let (mut codes, mut sum) = ([0; BLOCK], 0);
-                for at in 0..BLOCK {
-                    codes[at] = (block[at] * inverse + ROUNDER).to_bits() as u8;
-                    sum += i32::from(codes[at].cast_signed());
-                }
-                first[16 * index..][..16].copy_from_slice(&codes[..16]);
-                last[16 * index..][..16].copy_from_slice(&codes[16..]);
-                (scales[index], sums[index]) = (scale, scale * sum as f32);
-            }
-        },
-    );
+#[inline(always)]
+pub fn quantize(values: &[f32; BLOCK]) -> Block {
+    // The bits of a magnitude sort as it does, and integers reduce in any order.
+    let largest = values.iter().fold(0, |most, value| most.max(value.abs().to_bits()));
+    let scale = f32::from_bits(largest) / 127.0;
+    let inverse = if scale > 1e-30 { scale.recip() } else { 0.0 };
+    let (mut codes, mut sum) = ([0; BLOCK], 0);
+    for at in 0..BLOCK {
+        codes[at] = (values[at] * inverse + ROUNDER).to_bits() as u8;
+        sum += i32::from(codes[at].cast_signed());
+    }
+    Block { halves: bytemuck::cast(codes), scale, sum: scale * sum as f32 }
 }

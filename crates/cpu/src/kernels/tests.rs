@@ -10,7 +10,7 @@ use super::multiply::{Product, Weights, multiply};
 use super::rowwise;
 use crate::cache::{LayerCache, TILE};
 use crate::machine::Machine;
-use crate::operand::{BLOCK, Operand};
+use crate::operand::{BLOCK, Block, Operand};
 use crate::simd::Isa;
 use crate::threads::Threads;
 
@@ -19,15 +19,13 @@ fn as_seen(operand: &Operand, row: u32, format: Format) -> Vec<f32> {
     if let Format::Float(_) = format {
         return operand.values(row).into();
     }
-    let quantized = operand.quantized(row);
-    let value = |(at, exact): (usize, &f32)| {
-        let (block, within) = (at / BLOCK, at % BLOCK);
-        let code = quantized.halves[within / 16][16 * block + within % 16].cast_signed();
-        let value = quantized.scales[block] * f32::from(code);
-        assert!((value - exact).abs() <= 0.501 * quantized.scales[block]);
-        value
+    let rounded = |values: &[f32; BLOCK]| {
+        let Block { halves, scale, .. } = rowwise::quantize(values);
+        let rounded = bytemuck::cast::<_, [i8; BLOCK]>(halves).map(|code| scale * f32::from(code));
+        assert!(rounded.iter().zip(values).all(|(a, b)| (a - b).abs() <= 0.501 * scale));
+        rounded
     };
-    operand.values(row).iter().enumerate().map(value).collect()
+    operand.values(row).as_chunks().0.iter().flat_map(rounded).collect()
 }
 
 fn check_product(machine: &Machine, matrix: Matrix, offset: usize) {

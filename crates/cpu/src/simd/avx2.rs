@@ -1,5 +1,6 @@
 //! AVX2 with FMA and F16C, with or without AVX-VNNI's dot product.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use siskin_model::Float;
@@ -39,6 +40,16 @@ impl Avx2<true> {
         // SAFETY: `detect` found these features.
         unsafe { enabled(self, kernel) }
     }
+}
+
+/// Keeps sums in the order written. The compiler would otherwise regroup those of a block, and
+/// run out of registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn pin(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
@@ -103,9 +114,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let mask = _mm256_set1_epi8(15);
             [_mm256_and_si256(bytes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), mask)]
         }
-        fn interleave(pair: [__m256i; 2]) -> [__m256i; 2] {
-            [_mm256_unpacklo_epi8(pair[0], pair[1]), _mm256_unpackhi_epi8(pair[0], pair[1])]
-        }
         fn flip_sign(bytes: __m256i) -> __m256i { _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)) }
         fn transpose(rows: &mut [__m256i; MAX_LANES]) {
             let mut quads = [_mm256_setzero_si256(); 8];
@@ -130,9 +138,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 _mm256_dpbusd_avx_epi32(total, codes, inputs)
             } else if wide {
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
-                _mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+                pin(_mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             } else {
-                _mm256_add_epi16(total, _mm256_maddubs_epi16(codes, inputs))
+                pin(_mm256_add_epi16(total, _mm256_maddubs_epi16(codes, inputs)))
             }
         }
         fn finish_dot(wide: bool, total: __m256i) -> __m256 {

@@ -106,9 +106,6 @@ impl Simd for Avx512 {
             let mask = _mm512_set1_epi8(15);
             [_mm512_and_si512(bytes, mask), _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), mask)]
         }
-        fn interleave(pair: [__m512i; 2]) -> [__m512i; 2] {
-            [_mm512_unpacklo_epi8(pair[0], pair[1]), _mm512_unpackhi_epi8(pair[0], pair[1])]
-        }
         fn flip_sign(bytes: __m512i) -> __m512i { _mm512_xor_si512(bytes, _mm512_set1_epi8(-128)) }
         fn transpose(rows: &mut [__m512i; MAX_LANES]) {
             let mut quads = [_mm512_setzero_si512(); 16];

@@ -73,8 +73,6 @@ pub trait Simd: Copy {
     unsafe fn load_quads(self, from: *const u8, stride: usize) -> Self::Bytes;
     /// The low and the high halves of each byte.
     fn nibbles(self, bytes: Self::Bytes) -> [Self::Bytes; 2];
-    /// Within each quad, alternates the bytes of the two.
-    fn interleave(self, pair: [Self::Bytes; 2]) -> [Self::Bytes; 2];
     /// Converts between signed bytes and the same plus 128.
     fn flip_sign(self, bytes: Self::Bytes) -> Self::Bytes;
     /// Transposes the lanes of the first [`Self::LANES`] vectors.
@@ -98,26 +96,30 @@ pub trait Simd: Copy {
     }
 
     /// Multiplies 32 codes in every lane of each panel by each input. `codes` has eight arranged
-    /// steps of a vector for each panel, and an input is two halves of 16 bytes.
+    /// steps of a vector for each panel, and an input has 32 bytes.
     #[inline(always)]
     unsafe fn dot_block<const INPUTS: usize>(
         self,
         wide: bool,
         codes: *const u8,
-        inputs: [[*const u8; 2]; INPUTS],
+        inputs: [*const u8; INPUTS],
     ) -> [[Self::Bytes; PANELS]; INPUTS] {
         let mut totals = [[self.zero(); PANELS]; INPUTS];
-        for step in 0..8 {
-            for (totals, halves) in totals.iter_mut().zip(&inputs) {
-                // SAFETY: the caller has these steps and halves.
-                unsafe {
-                    let values = self.splat_bytes(halves[step / 4].add(4 * (step % 4)));
+        // Written out, because the compiler does not unroll a loop of this size.
+        macro_rules! steps {
+            ($($step:literal)*) => {$(
+                for (totals, input) in totals.iter_mut().zip(&inputs) {
+                    let values = self.splat_bytes(input.add(4 * $step));
                     for (panel, total) in totals.iter_mut().enumerate() {
-                        let codes = codes.add((step * PANELS + panel) * 4 * Self::LANES);
+                        let codes = codes.add(($step * PANELS + panel) * 4 * Self::LANES);
                         *total = self.dot(wide, *total, self.load_bytes(codes), values);
                     }
                 }
-            }
+            )*};
+        }
+        // SAFETY: the caller has these steps and inputs.
+        unsafe {
+            steps!(0 1 2 3 4 5 6 7);
         }
         totals
     }

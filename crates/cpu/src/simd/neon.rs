@@ -115,9 +115,6 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         fn nibbles(bytes: int8x16_t) -> [int8x16_t; 2] {
             [vandq_s8(bytes, vdupq_n_s8(15)), vreinterpretq_s8_u8(vshrq_n_u8::<4>(vreinterpretq_u8_s8(bytes)))]
         }
-        fn interleave(pair: [int8x16_t; 2]) -> [int8x16_t; 2] {
-            [vzip1q_s8(pair[0], pair[1]), vzip2q_s8(pair[0], pair[1])]
-        }
         fn flip_sign(bytes: int8x16_t) -> int8x16_t { veorq_s8(bytes, vdupq_n_s8(-128)) }
 
         fn dot(_wide: bool, total: int8x16_t, codes: int8x16_t, inputs: int8x16_t) -> int8x16_t {
@@ -182,7 +179,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         self,
         _wide: bool,
         codes: *const u8,
-        inputs: [[*const u8; 2]; INPUTS],
+        inputs: [*const u8; INPUTS],
     ) -> [[int8x16_t; PANELS]; INPUTS] {
         // SAFETY: the caller has eight steps of codes, and both halves of each input.
         let (codes, input) = unsafe {
@@ -190,7 +187,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
                 |step: usize, panel: usize| {
                     self.load_bytes(codes.add(16 * (step * PANELS + panel)))
                 },
-                |at: usize, half: usize| self.load_bytes(inputs[at.min(INPUTS - 1)][half]),
+                |at: usize, half: usize| self.load_bytes(inputs[at.min(INPUTS - 1)].add(16 * half)),
             )
         };
         let mut totals = [[self.zero(); PANELS]; INPUTS];

@@ -48,9 +48,6 @@ impl Simd for Portable {
         @unsafe fn splat_bytes(from: *const u8) -> Bytes { cast([from.cast::<[u8; 4]>().read(); 4]) }
         @unsafe fn load_quads(from: *const u8, _stride: usize) -> Bytes { from.cast::<Bytes>().read() }
         fn nibbles(bytes: Bytes) -> [Bytes; 2] { [bytes.map(|byte| byte & 15), bytes.map(|byte| byte >> 4)] }
-        fn interleave(pair: [Bytes; 2]) -> [Bytes; 2] {
-            [0, 8].map(|start| from_fn(|at| pair[at % 2][start + at / 2]))
-        }
         fn flip_sign(bytes: Bytes) -> Bytes { bytes.map(|byte| byte ^ 128) }
         fn transpose(rows: &mut [Bytes; MAX_LANES]) {
             let lanes: [[u32; 4]; 4] = from_fn(|row| cast(rows[row]));
