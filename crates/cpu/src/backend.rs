@@ -56,7 +56,8 @@ impl Cpu {
 
 impl Footprint for Cpu {
     fn overhead_bytes(&self) -> u64 {
-        self.machine.threads.count() as u64 * THREAD_BYTES
+        // The rows of dense slots and of expert slots may each be in use only in part.
+        self.machine.threads.count() as u64 * THREAD_BYTES + 2 * HostSlot::SLACK_BYTES as u64
     }
 
     fn slot_bytes(&self, unit: &[Extent]) -> usize {
@@ -96,7 +97,7 @@ impl Backend for Cpu {
     }
 
     fn slots(&mut self, sizes: &[usize], _required: usize) -> Result<Vec<HostSlot>> {
-        Ok(sizes.iter().map(|&size| HostSlot::new(size)).collect())
+        Ok(HostSlot::row(sizes)?)
     }
 
     fn cache(&mut self, context: usize) -> Result<Self::Cache> {

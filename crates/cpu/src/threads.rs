@@ -9,8 +9,9 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, mem};
 
-/// How long an idle worker polls before it sleeps.
-const PATIENCE: Duration = Duration::from_micros(500);
+/// How long an idle worker polls before it sleeps: past the gaps between steps, but not through
+/// a wait for the disk, whose driver may need the core.
+const PATIENCE: Duration = Duration::from_micros(50);
 
 /// One thread's run of a job's tasks, on a cache line of its own.
 #[repr(align(128))]

@@ -286,7 +286,7 @@ impl<B: Backend> Runner for Engine<B> {
         let mut units = Vec::from_iter(units.map(|unit| unit.0));
         fastrand::shuffle(&mut units);
         units.truncate(DISK_SAMPLE_BYTES.div_ceil(self.plan.expert_slot_bytes));
-        Ok(experts.bandwidth(units)?)
+        Ok(experts.bandwidth(&units)?)
     }
 
     fn memory_bandwidth(&self) -> Option<f64> {

@@ -10,6 +10,10 @@ mod pages;
 mod pool;
 mod reader;
 mod readers;
+/// The memory of host slots, which is taken when one is occupied and given back when it is vacated.
+#[cfg_attr(target_os = "linux", path = "room/shared.rs", allow(unsafe_code))]
+#[cfg_attr(not(target_os = "linux"), path = "room/separate.rs")]
+mod room;
 mod slot;
 mod traffic;
 

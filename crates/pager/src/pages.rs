@@ -4,7 +4,7 @@ use memmap2::MmapMut;
 
 use crate::{Error, Result};
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
 /// Zeroed, page-aligned memory that goes back to the system when dropped. The heap promises
 /// neither, and the budget depends on both.

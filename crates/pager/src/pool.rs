@@ -85,11 +85,10 @@ impl<S: Slot> Pool<S> {
     pub fn resize(&mut self, size: usize) {
         self.abandon();
         let size = size.min(self.entries.len());
+        if size < self.active {
+            self.settle();
+        }
         for index in size..self.active {
-            while self.entries[index].slot.is_none() {
-                // A read that failed leaves its slot empty, which is all that is wanted here.
-                let _ = self.await_read();
-            }
             self.vacate(index);
             self.entries[index].slot.iter_mut().for_each(S::release);
         }
@@ -170,16 +169,21 @@ impl<S: Slot> Pool<S> {
         self.consume(0..self.request.len(), |_| Ok(()))
     }
 
-    /// Reads these distinct units with the queue kept full, and returns the bytes a second.
-    /// Shrinks the pool, so that the time does not go to touching fresh memory.
-    pub fn bandwidth(&mut self, units: impl IntoIterator<Item = usize>) -> Result<f64> {
-        let size = self.active.min(READ_AHEAD);
-        self.resize(0);
-        self.resize(size);
-        let (start, before) = (Instant::now(), self.traffic);
-        self.request(units);
-        self.consume(0..self.request.len(), |_| Ok::<_, Error>(()))?;
-        Ok((self.traffic - before).read_bytes as f64 / start.elapsed().as_secs_f64())
+    /// Reads these distinct units with the queue kept full, and returns the bytes a second of the
+    /// best quarter. Shrinks the pool, so that the time does not go to touching fresh memory.
+    pub fn bandwidth(&mut self, units: &[usize]) -> Result<f64> {
+        self.resize(self.active.min(READ_AHEAD));
+        self.settle();
+        (0..self.active).for_each(|index| self.vacate(index));
+        let mut best = 0.0;
+        for part in units.chunks(units.len().div_ceil(4)) {
+            let (start, before) = (Instant::now(), self.traffic);
+            self.request(part.iter().copied());
+            self.consume(0..part.len(), |_| Ok::<_, Error>(()))?;
+            let bytes = (self.traffic - before).read_bytes as f64;
+            best = f64::max(best, bytes / start.elapsed().as_secs_f64());
+        }
+        Ok(best)
     }
 
     fn claim(&mut self, units: impl IntoIterator<Item = usize>) {
@@ -234,6 +238,14 @@ impl<S: Slot> Pool<S> {
         self.units[unit].entry = Some(index);
         let slot = self.entries[index].slot.take().expect("a victim is not being read into");
         self.readers.submit(Job { unit, slot, index, cause }, self.replies.0.clone());
+    }
+
+    /// Waits for the reads of requests that have ended.
+    fn settle(&mut self) {
+        while self.entries.iter().any(|entry| entry.slot.is_none()) {
+            // A read that failed leaves its slot empty, and nobody needs it.
+            let _ = self.await_read();
+        }
     }
 
     fn await_read(&mut self) -> Result<()> {

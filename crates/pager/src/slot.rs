@@ -1,7 +1,9 @@
 use std::ops::Range;
 
 use crate::layout::Layout;
-use crate::{Extent, Pages, Reader, Result};
+use crate::pages::HUGE_PAGE;
+use crate::room::Room;
+use crate::{Extent, Reader, Result};
 
 /// Memory for one unit at a time.
 pub trait Slot: Send + 'static {
@@ -14,18 +16,21 @@ pub trait Slot: Send + 'static {
 
 /// A slot that reads land in directly. It takes no memory until its first load.
 pub struct HostSlot {
-    capacity: usize,
-    pages: Option<Pages>,
+    room: Room,
     pieces: Vec<Range<usize>>,
 }
 
 impl HostSlot {
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity, pages: None, pieces: Vec::new() }
+    /// What a row may take beyond its loaded slots, as long as those are its first.
+    pub const SLACK_BYTES: usize = HUGE_PAGE;
+
+    /// Slots of sizes that [`host_bytes`](crate::host_bytes) gave.
+    pub fn row(sizes: &[usize]) -> Result<Vec<Self>> {
+        Ok(Room::row(sizes)?.into_iter().map(|room| Self { room, pieces: Vec::new() }).collect())
     }
 
     pub fn bytes(&self) -> &[u8] {
-        self.pages.as_ref().expect("the slot is loaded")
+        self.room.bytes()
     }
 
     /// A piece of the unit, as misaligned as it is in its file.
@@ -36,14 +41,13 @@ impl HostSlot {
 
 impl Slot for HostSlot {
     fn load(&mut self, unit: &[Extent], reader: &mut Reader) -> Result<()> {
-        let pages = self.pages.take().map_or_else(|| Pages::new(self.capacity), Ok)?;
         let layout = Layout::of(unit);
-        reader.read(&layout, self.pages.insert(pages))?;
+        reader.read(&layout, self.room.occupy()?)?;
         self.pieces = layout.pieces;
         Ok(())
     }
 
     fn release(&mut self) {
-        self.pages = None;
+        self.room.vacate();
     }
 }

@@ -34,7 +34,7 @@ impl Fixture {
 
     fn pool(&self, slots: usize, access: Access) -> Pool<HostSlot> {
         let capacity = self.units.iter().map(|unit| host_bytes(unit)).max().unwrap();
-        Pool::new(self.readers(access), (0..slots).map(|_| HostSlot::new(capacity)).collect())
+        Pool::new(self.readers(access), HostSlot::row(&vec![capacity; slots]).unwrap())
     }
 
     fn piece(&self, unit: usize, piece: usize) -> &[u8] {
