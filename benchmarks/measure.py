@@ -1,0 +1,154 @@
+#!/usr/bin/env python3
+"""Run suites of benchmarks, alternating their arms, and report the medians.
+
+    targets     Siskin against llama.cpp, resident and capped
+    ladder      both engines at the other caps of the chart
+    lookahead   reading on a guess, on and off, on the stand-in and on trained Granite
+    cores       the thread counts and kernels of a large machine
+    long        a prompt that fills a context of 32,768 tokens in 2 GiB
+    gpu         the GPU back end; it is not run unless named
+
+Models are written to FOLDER as they are needed, and results gather in FOLDER/results.jsonl.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import report
+import standin
+from capped import drop_from_page_cache
+from verify import HERE, SISKIN
+
+
+@dataclass
+class Arm:
+    name: str
+    command: list[str]
+    model: str = "gguf"
+    cap_mib: int | None = None
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+def peer(mib: int | None) -> Arm:
+    flags = [] if mib else ["--resident"]
+    command = [sys.executable, str(HERE / "peer.py"), *flags]
+    return Arm(f"llama.cpp {mib or 'resident'}", command, cap_mib=mib)
+
+
+def siskin(name: str, mib: int | None, flags: str = "", model: str = "gguf", **more: str) -> Arm:
+    memory = f"--memory {mib}MiB" if mib else "--memory 16GiB --warm"
+    given = f"--json {memory} {flags}".split()
+    for flag, default in [("--context", "4096"), ("--device", "cpu")]:
+        given += [] if flag in given else [flag, default]
+    return Arm(f"{name} {mib or 'resident'}", [SISKIN, "bench", *given], model, mib, more)
+
+
+OFF = {"SISKIN_LOOKAHEAD": "off"}
+SHORT = "--prompt-tokens 32 --gen-tokens 32"
+GRANITE = "--context 1024 --prompt-tokens 64 --gen-tokens 128"
+SUITES = {
+    "targets": [
+        siskin("mlx", None, model="mlx"),
+        siskin("gguf", None),
+        peer(None),
+        siskin("gguf", 2048),
+        siskin("mlx", 2048, model="mlx"),
+        siskin("gguf", 1024, "--context 2048"),
+        peer(2048),
+        siskin("at 100", None, "--prompt-tokens 100"),
+        siskin("at 4000", None, "--prompt-tokens 4000"),
+    ],
+    "ladder": [arm for mib in (4096, 8192) for arm in (siskin("gguf", mib), peer(mib))],
+    "lookahead": [
+        siskin("guessing", 2048, SHORT),
+        siskin("not guessing", 2048, SHORT, "gguf", **OFF),
+        siskin("granite guessing", 600, GRANITE, "granite"),
+        siskin("granite not guessing", 600, GRANITE, "granite", **OFF),
+    ],
+    "cores": [
+        siskin("gguf", None),
+        siskin("mlx", None, model="mlx"),
+        *(siskin(f"{count} threads", None, f"--threads {count}") for count in (8, 4)),
+        *(siskin(name, None, "", "gguf", SISKIN_KERNELS=name) for name in ("avx-vnni", "avx2")),
+        siskin("gguf", 2048),
+        siskin("gguf", 1024, "--context 2048"),
+    ],
+    "long": [siskin("at 32700", 2048, "--context 32768 --prompt-tokens 32700")],
+    "gpu": [siskin("gpu", mib, "--device gpu") for mib in (None, 2048)],
+}
+
+
+def model_path(kind: str, work: Path) -> Path:
+    path = work / ("standin.gguf" if kind == "gguf" else f"models/{kind}")
+    if path.exists():
+        return path
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        partial = Path(folder) / "model"
+        if kind == "gguf":
+            standin.write_gguf(partial)
+            shutil.move(partial, path)
+        else:
+            if kind == "mlx":
+                standin.write_mlx(partial)
+            pull = [SISKIN, "pull", str(partial) if kind == "mlx" else kind, "--name", kind]
+            subprocess.run(pull, env={**os.environ, "SISKIN_HOME": str(work)}, check=True)
+    return path
+
+
+def stolen_seconds() -> float:
+    """The time for which a hypervisor has kept this machine's cores from running."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
+def measure(arm: Arm, model: Path, capped: bool) -> dict[str, Any]:
+    command = [*arm.command, str(model)]
+    if arm.cap_mib:
+        drop_from_page_cache(model)
+        if capped:
+            command = [sys.executable, str(HERE / "capped.py"), str(arm.cap_mib), "--", *command]
+    stolen = stolen_seconds()
+    with subprocess.Popen(command, env=os.environ | arm.environment, stdout=subprocess.PIPE) as run:
+        output = run.stdout.read() if run.stdout else b""
+        _, status, usage = os.wait4(run.pid, 0)
+    if status:
+        sys.exit(f"{arm.name} failed")
+    return {
+        **json.loads(output),
+        "arm": arm.name,
+        "peak_rss_mib": usage.ru_maxrss >> 10,
+        "stolen_seconds": stolen_seconds() - stolen,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("suites", nargs="*", metavar="suite")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--uncapped", action="store_true", help="where there are no control groups")
+    arguments = parser.parse_args()
+    names = arguments.suites or [name for name in SUITES if name != "gpu"]
+    if unknown := set(names) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}")
+
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    results = arguments.folder / "results.jsonl"
+    for arms in (SUITES[name] for name in names):
+        models = {arm.model: model_path(arm.model, arguments.folder) for arm in arms}
+        for turn in range(arguments.rounds):
+            for arm in reversed(arms) if turn % 2 else arms:
+                print(f"round {turn + 1}: {arm.name}", file=sys.stderr)
+                result = measure(arm, models[arm.model], not arguments.uncapped)
+                with results.open("a") as file:
+                    print(json.dumps(result), file=file)
+    report.write(results)
