@@ -158,7 +158,7 @@ impl Block<'_> {
                 (at / kv_heads, at % kv_heads, block * TASK_QUERIES, partials)
             })
         });
-        machine.threads.each(Vec::from_iter(tasks).into_iter(), |(span, head, first, partials)| {
+        machine.threads.each(tasks, |(span, head, first, partials)| {
             let query = |at: usize| {
                 let start =
                     ((run.rows.start + at / group) * query_heads + head * group + at % group)
@@ -179,16 +179,16 @@ impl Block<'_> {
             );
         });
 
-        let rows =
-            output[run.rows.start * query_heads * size..].chunks_exact_mut(query_heads * size);
-        machine.threads.each(rows.take(run.rows.len()).enumerate(), |(row, output)| {
-            for (head, output) in output.chunks_exact_mut(size).enumerate() {
+        let heads = output[run.rows.start * query_heads * size..].chunks_exact_mut(size);
+        machine.threads.each(
+            heads.take(run.rows.len() * query_heads).enumerate(),
+            |(at, output)| {
+                let (row, head) = (at / query_heads, at % query_heads);
                 let first = head / group * head_queries + row * group + head % group;
-                combine(
-                    partials.chunks_exact(width).skip(first).step_by(kv_heads * head_queries),
-                    output,
-                );
-            }
-        });
+                let parts =
+                    partials.chunks_exact(width).skip(first).step_by(kv_heads * head_queries);
+                combine(parts, output);
+            },
+        );
     }
 }

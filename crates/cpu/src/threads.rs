@@ -4,7 +4,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, RwLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{hint, io, mem};
@@ -39,64 +39,61 @@ struct Job {
 impl Job {
     /// Does a thread's own share, whose tasks read adjacent memory, and then helps the others.
     fn work(&self, thread: usize) {
-        let mut finished = 0;
         for share in self.shares[thread..].iter().chain(&self.shares[..thread]) {
+            let mut finished = 0;
             while let Some(index) = share.claim() {
                 if catch_unwind(AssertUnwindSafe(|| (self.task)(index))).is_err() {
                     self.panicked.store(true, Relaxed);
                 }
                 finished += 1;
             }
+            if finished > 0 {
+                self.finished.fetch_add(finished, Release);
+            }
         }
-        self.finished.fetch_add(finished, Release);
     }
-}
-
-#[derive(Default)]
-struct Board {
-    job: Option<Arc<Job>>,
-    sleepers: usize,
-    closed: bool,
 }
 
 #[derive(Default)]
 struct Shared {
-    board: Mutex<Board>,
-    /// Counts changes to the board, so that workers can poll without the lock.
+    /// `None` closes the pool. Workers only read it, so they never wait for each other.
+    job: RwLock<Option<Arc<Job>>>,
+    /// Counts the jobs posted.
     version: AtomicUsize,
-    changed: Condvar,
+    sleepers: Mutex<usize>,
+    posted: Condvar,
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Board> {
-        self.board.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn post(&self, change: impl FnOnce(&mut Board)) {
-        let mut board = self.lock();
-        change(&mut board);
+    fn post(&self, job: Option<Arc<Job>>) {
+        *self.job.write().unwrap_or_else(PoisonError::into_inner) = job;
         self.version.fetch_add(1, Release);
-        if board.sleepers > 0 {
-            self.changed.notify_all();
+        if *lock(&self.sleepers) > 0 {
+            self.posted.notify_all();
         }
     }
 
     fn serve(&self, thread: usize) {
         let mut seen = 0;
         loop {
-            let idle = Instant::now();
-            poll(|| self.version.load(Acquire) != seen || idle.elapsed() > PATIENCE);
-            let mut board = self.lock();
-            board.sleepers += 1;
-            board = (self.changed.wait_while(board, |_| self.version.load(Acquire) == seen))
-                .unwrap_or_else(PoisonError::into_inner);
-            board.sleepers -= 1;
+            let (idle, stale) = (Instant::now(), || self.version.load(Acquire) == seen);
+            poll(|| !stale() || idle.elapsed() > PATIENCE);
+            if stale() {
+                let mut sleepers = lock(&self.sleepers);
+                *sleepers += 1;
+                let woken = self.posted.wait_while(sleepers, |_| stale());
+                *woken.unwrap_or_else(PoisonError::into_inner) -= 1;
+            }
             seen = self.version.load(Acquire);
-            let Some(job) = board.job.clone().filter(|_| !board.closed) else { return };
-            drop(board);
+            let job = self.job.read().unwrap_or_else(PoisonError::into_inner).clone();
+            let Some(job) = job else { return };
             job.work(thread);
         }
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Yields now and then, so that a read thread gets a core even when there are only two.
@@ -148,28 +145,22 @@ impl Threads {
             finished: AtomicUsize::new(0),
             panicked: AtomicBool::new(false),
         });
-        self.shared.post(|board| board.job = Some(job.clone()));
+        self.shared.post(Some(job.clone()));
         job.work(0);
         poll(|| job.finished.load(Acquire) == count);
         assert!(!job.panicked.load(Relaxed), "a task panicked");
     }
 
     /// Calls `task` once with each item, which may borrow mutably.
-    pub fn each<I>(&self, items: I, task: impl Fn(I::Item) + Sync)
-    where
-        I: ExactSizeIterator + Send,
-    {
-        let (count, items) = (items.len(), Mutex::new(items));
-        self.run(count, |_| {
-            let item = items.lock().unwrap_or_else(PoisonError::into_inner).next();
-            item.into_iter().for_each(&task);
-        });
+    pub fn each<T: Send>(&self, items: impl Iterator<Item = T>, task: impl Fn(T) + Sync) {
+        let items = Vec::from_iter(items.map(|item| Mutex::new(Some(item))));
+        self.run(items.len(), |at| lock(&items[at]).take().into_iter().for_each(&task));
     }
 }
 
 impl Drop for Threads {
     fn drop(&mut self) {
-        self.shared.post(|board| board.closed = true);
+        self.shared.post(None);
         for worker in self.workers.drain(..) {
             let _ = worker.join();
         }

@@ -78,6 +78,7 @@ pub trait Backend: Footprint + Send {
     ) -> Result<()>;
 
     /// Returns each row's router logits, unscaled. This is a layer's only wait for the device.
+    /// It may also be called before the layer's attention, for a guess.
     fn route(&mut self, layer: usize, slot: &Self::Slot) -> Result<&[f32]>;
 
     fn dense(&mut self, layer: usize, slot: &Self::Slot) -> Result<()>;

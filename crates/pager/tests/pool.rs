@@ -1,4 +1,5 @@
-use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
 
 use siskin_pager::{
     Access, Error, Extent, HostSlot, Pool, Reader, Readers, Result, Slot, host_bytes,
@@ -105,6 +106,53 @@ fn a_miss_does_not_evict_a_later_hit_of_the_same_request() {
     fixture.fetch(&mut pool, &[2, 3]).unwrap();
     pool.heat(2, 100.0);
     assert_eq!(fixture.fetch(&mut pool, &[0, 3]).unwrap(), 1);
+}
+
+/// Tells which unit it begins to load, and then waits to be let through.
+struct Gated(Sender<u64>, Arc<Mutex<Receiver<()>>>);
+
+impl Slot for Gated {
+    fn load(&mut self, unit: &[Extent], _: &mut Reader) -> Result<()> {
+        self.0.send(unit[0].offset).unwrap();
+        let _ = self.1.lock().unwrap().recv();
+        Ok(())
+    }
+    fn release(&mut self) {}
+}
+
+#[test]
+fn guesses_go_one_at_a_time_and_give_way_to_a_request() {
+    let mut fixture = Fixture::new(1, 100);
+    fixture.units = (0..9).map(|offset| vec![Extent { file: 0, offset, length: 10 }]).collect();
+    for (wanted, wasted) in [([1, 5], 0), ([4, 5], 10)] {
+        let ((report, begun), (gate, waiting)) = (channel(), channel());
+        let waiting = Arc::new(Mutex::new(waiting));
+        let slots = (0..8).map(|_| Gated(report.clone(), waiting.clone())).collect();
+        let mut pool = Pool::new(fixture.readers(Access::Buffered), slots);
+        pool.guess([1, 2, 3]);
+        assert_eq!(begun.recv().unwrap(), 1);
+        pool.request(wanted);
+        drop(gate);
+        pool.consume(0..2, |_| Ok::<_, Error>(())).unwrap();
+        pool.resize(0);
+        assert!(begun.try_iter().all(|unit| unit != 1 && wanted.contains(&(unit as usize))));
+        let traffic = pool.traffic();
+        assert_eq!(
+            (traffic.misses, traffic.wasted_bytes, traffic.read_bytes),
+            (2, wasted, 20 + wasted)
+        );
+    }
+}
+
+#[test]
+fn guesses_spare_the_hotter_half_of_the_pool() {
+    let fixture = Fixture::new(20, 100);
+    let mut pool = fixture.pool(4, Access::Direct);
+    for units in [&[0, 1, 2, 3][..], &[1, 3]] {
+        fixture.fetch(&mut pool, units).unwrap();
+    }
+    pool.guess(4..20);
+    assert_eq!(fixture.fetch(&mut pool, &[1, 3]).unwrap(), 0);
 }
 
 #[test]

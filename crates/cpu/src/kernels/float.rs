@@ -2,10 +2,9 @@
 
 use siskin_model::Float;
 
+use super::matrix_vector::ROWS;
 use super::multiply::Strip;
 use crate::simd::{Kernel, Simd};
-
-const ROWS: usize = 4;
 
 /// `FLOAT` is a [`Float`] as a number.
 pub struct FloatProduct<'a, const FLOAT: usize>(pub &'a Strip<'a>);

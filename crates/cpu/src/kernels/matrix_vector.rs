@@ -7,7 +7,7 @@ use super::multiply::Strip;
 use crate::operand::{BLOCK, Fields};
 use crate::simd::{Kernel, MAX_LANES, Simd};
 
-const ROWS: usize = 4;
+pub const ROWS: usize = 4;
 /// Weights are asked for at least this many bytes before their use.
 const AHEAD: usize = 4096;
 

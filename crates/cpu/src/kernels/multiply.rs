@@ -9,13 +9,13 @@ use siskin_pager::HostSlot;
 use super::decoders::{Affine, Decoder, Ggml};
 use super::float::FloatProduct;
 use super::matrix_matrix::MatrixMatrix;
-use super::matrix_vector::MatrixVector;
+use super::matrix_vector::{MatrixVector, ROWS};
 use crate::machine::Machine;
 use crate::operand::Operand;
-use crate::simd::Isa;
+use crate::simd::{Isa, MAX_LANES, PANELS};
 
-/// The rows of a matrix that one task takes.
-const STRIP_ROWS: usize = 32;
+/// About the weights that one task takes while decoding.
+const STRIP_BYTES: usize = 24 << 10;
 
 /// A matrix in memory.
 #[derive(Clone, Copy)]
@@ -35,6 +35,14 @@ impl<'a> Weights<'a> {
 
     pub fn in_slot(matrix: &Matrix, slot: &'a HostSlot) -> Self {
         Self::new(matrix, [0, 1, 2].map(|plane| slot.piece(matrix.first_piece + plane)))
+    }
+
+    /// The rows that one task takes: whole tiles of the phase's kernel.
+    fn strip_rows(&self, phase: Phase) -> usize {
+        match phase {
+            Phase::Prefill => PANELS * MAX_LANES,
+            Phase::Decode => (STRIP_BYTES / self.row_bytes[0]).max(1).next_multiple_of(ROWS),
+        }
     }
 
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
@@ -166,15 +174,16 @@ pub fn multiply<'a>(
         assert!(columns == operand.columns() && rows <= stride);
         assert!(inputs.len() * stride <= output.len() + (stride - rows));
         let first_task = tasks;
-        tasks += rows.div_ceil(STRIP_ROWS);
+        tasks += rows.div_ceil(weights.strip_rows(machine.phase));
         let output = output.as_mut_ptr();
         (first_task, Strip { weights, rows: 0..rows, operand, inputs, output, stride })
     };
     let wholes: Vec<_> = products.into_iter().map(whole).collect();
     machine.threads.run(tasks, |task| {
         let (first_task, whole) = &wholes[wholes.partition_point(|whole| whole.0 <= task) - 1];
-        let start = (task - first_task) * STRIP_ROWS;
-        let rows = start..whole.rows.end.min(start + STRIP_ROWS);
+        let height = whole.weights.strip_rows(machine.phase);
+        let start = (task - first_task) * height;
+        let rows = start..whole.rows.end.min(start + height);
         Strip { rows, ..whole.clone() }.run(machine.isa, machine.phase);
     });
 }

@@ -1,6 +1,6 @@
 use std::fs;
 
-use crate::support::{Reference, Siskin, text};
+use crate::support::{Reference, Siskin, fixture, read_json, text};
 
 #[test]
 fn a_prompt_may_be_an_argument_piped_or_a_file_of_messages() {
@@ -99,6 +99,48 @@ fn bench_starts_cold_unless_it_is_warmed() {
     }
     let figures = ["hit_rate", "read_bytes_per_token", "prefill_read_bytes", "stall_share"];
     assert_eq!(figures.map(|key| warm[key].as_f64().unwrap()), [1.0, 0.0, 0.0, 0.0]);
+}
+
+const BENCH: [&str; 8] =
+    ["bench", "gemma4/mlx", "--prompt-tokens", "40", "--gen-tokens", "5", "--device", "cpu"];
+
+#[test]
+fn bench_accounts_for_all_of_a_token_and_for_every_choice_of_expert() {
+    let report = Siskin::new().json(&[&BENCH[..], &["--json"]].concat());
+    let phases = report["phases"].as_array().unwrap().iter();
+    let seconds: f64 = phases.map(|phase| phase["seconds"].as_f64().unwrap()).sum();
+    assert!((seconds * report["decode_tokens_per_second"].as_f64().unwrap() - 1.0).abs() < 1e-6);
+    for key in ["disk_bytes_per_second", "memory_bytes_per_second"] {
+        assert!(report[key].as_f64().unwrap() > 0.0, "{key}");
+    }
+    let config = read_json(fixture("gemma4/hf/config.json"));
+    assert_eq!(report["routing"].as_array().unwrap().len(), config["num_hidden_layers"]);
+    for layer in report["routing"].as_array().unwrap() {
+        let uses: u64 = layer["uses"].as_array().unwrap().iter().flat_map(|it| it.as_u64()).sum();
+        assert_eq!(uses, 5 * config["top_k_experts"].as_u64().unwrap());
+        assert!((0.01..=1.0).contains(&layer["change_rate"].as_f64().unwrap()), "{layer}");
+    }
+    assert!(Siskin::new().succeeds(&BENCH).contains("attention"));
+}
+
+#[test]
+fn a_sweep_climbs_from_the_least_budget_to_the_one_given() {
+    let (siskin, limits) = (Siskin::new(), ["--memory", "1GiB", "--context", "64"]);
+    let sweep = [&BENCH[..], &limits, &["--sweep", "--warm"]].concat();
+    let plan =
+        siskin.json(&[&["plan", "gemma4/mlx", "--device", "cpu", "--json"], &limits[..]].concat());
+    let rungs = siskin.json(&[&sweep[..], &["--json"]].concat());
+    let rungs = rungs.as_array().unwrap();
+    assert_eq!(rungs[0]["budget_bytes"], plan["least_budget_bytes"]);
+    let top = rungs.last().unwrap();
+    assert!(top["budget_bytes"] == 1 << 30 && top["hit_rate"] == 1.0, "{top}");
+    assert_eq!(siskin.succeeds(&sweep).lines().count(), 1 + rungs.len());
+}
+
+#[test]
+fn the_kind_of_read_is_the_one_asked_for() {
+    let report = Siskin::new().json(&[&BENCH[..], &["--io", "buffered", "--json"]].concat());
+    assert_eq!(report["io"], "buffered");
 }
 
 #[test]

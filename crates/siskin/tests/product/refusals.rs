@@ -102,6 +102,7 @@ fn bad_flags() {
         ["--context", "0"],
         ["--threads", "0"],
         ["--device", "tpu"],
+        ["--io", "mmap"],
         ["--temperature", "-1"],
         ["--temperature", "nan"],
         ["--top-p", "1.5"],

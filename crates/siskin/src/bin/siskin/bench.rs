@@ -12,6 +12,7 @@ use crate::{Result, models};
 #[derive(Serialize)]
 struct Rung {
     budget_bytes: u64,
+    device: String,
     #[serde(flatten)]
     report: BenchReport,
 }
@@ -84,23 +85,23 @@ fn sweep(load: &Load, bench: &BenchOptions, json: bool) -> Result {
     let (path, mut options) = (models::find(&load.model, false)?, load.options());
     let plan =
         |options: &_| Result::Ok(models::store_for(&load.model)?.plan(&load.model, options)?);
-    // Every rung gets the same context and device, so that only the budget differs.
+    // Every rung gets the same context. By default it would grow with the budget.
     let usual = plan(&options)?.context.min(4096);
     options.context.get_or_insert(usual.max(bench.prompt_tokens.saturating_add(bench.gen_tokens)));
     let top = plan(&options)?;
 
     if !json {
-        writeln!(stdout(), "{} on {}\n", top.family, top.device)?;
-        writeln!(stdout(), "     MiB  prefill/s  decode/s  hits  MB/token  stalled")?;
+        writeln!(stdout(), "     MiB  prefill/s  decode/s  hits  MB/token  stalled  device")?;
     }
     let mut rungs = Vec::new();
     for budget_bytes in ladder(&top) {
         options.memory = Some(budget_bytes);
-        let report = Model::load(&path, &options)?.bench(bench)?;
+        let mut model = Model::load(&path, &options)?;
+        let (report, device) = (model.bench(bench)?, model.plan().device.clone());
         if !json {
             writeln!(
                 stdout(),
-                "{:8.0}{:11.1}{:10.2}{:5.0}%{:10.0}{:8.0}%",
+                "{:8.0}{:11.1}{:10.2}{:5.0}%{:10.0}{:8.0}%  {device}",
                 mebibytes(budget_bytes),
                 report.prefill_tokens_per_second,
                 report.decode_tokens_per_second,
@@ -109,7 +110,7 @@ fn sweep(load: &Load, bench: &BenchOptions, json: bool) -> Result {
                 100.0 * report.stall_share,
             )?;
         }
-        rungs.push(Rung { budget_bytes, report });
+        rungs.push(Rung { budget_bytes, device, report });
     }
     if json { print_json(&rungs) } else { Ok(()) }
 }
