@@ -29,6 +29,8 @@ enum Claim {
     None,
     /// Its turn has not come. It is evicted only if nothing else could go on.
     Waiting,
+    /// The same, but it was just read on a guess, and would be read twice.
+    Guessed,
     /// It keeps its slot until it has been used.
     Leased { missed: bool },
 }
@@ -203,12 +205,14 @@ impl<S: Slot> Pool<S> {
         while let Some(&unit) = self.request.get(self.admitted) {
             let missed = self.units[unit].entry.is_none();
             if missed {
-                let limit = if self.leases == 0 { Claim::Waiting } else { Claim::None };
+                let stuck = self.leases == 0 && !self.is_reading();
+                let limit = if stuck { Claim::Guessed } else { Claim::None };
                 let victim = (self.reads_ahead < READ_AHEAD).then(|| self.victim(limit));
                 let Some(index) = victim.flatten() else { return };
                 self.start_read(unit, index, Cause::Demand);
             }
             self.traffic.uses += 1;
+            self.traffic.misses += u64::from(missed);
             self.units[unit].claim = Claim::Leased { missed };
             self.reads_ahead += usize::from(missed);
             self.leases += 1;
@@ -240,16 +244,20 @@ impl<S: Slot> Pool<S> {
         self.readers.submit(Job { unit, slot, index, cause }, self.replies.0.clone());
     }
 
+    fn is_reading(&self) -> bool {
+        self.entries.iter().any(|entry| entry.slot.is_none())
+    }
+
     /// Waits for the reads of requests that have ended.
     fn settle(&mut self) {
-        while self.entries.iter().any(|entry| entry.slot.is_none()) {
+        while self.is_reading() {
             // A read that failed leaves its slot empty, and nobody needs it.
             let _ = self.await_read();
         }
     }
 
     fn await_read(&mut self) -> Result<()> {
-        assert!(self.entries.iter().any(|entry| entry.slot.is_none()), "no read to wait for");
+        assert!(self.is_reading(), "no read to wait for");
         let start = Instant::now();
         let done = self.replies.1.recv().expect("the pool holds a sender");
         self.traffic.stalled += start.elapsed();
@@ -261,7 +269,6 @@ impl<S: Slot> Pool<S> {
         self.entries[index].slot = Some(slot);
         let (claim, bytes) = (self.units[unit].claim, self.readers.unit_bytes(unit));
         self.traffic.read_bytes += bytes;
-        self.traffic.misses += u64::from(claim > Claim::None);
         let asked = self.requested.clamp(time.start, time.end);
         match (cause, claim) {
             (Cause::Demand, _) => {}
@@ -269,12 +276,16 @@ impl<S: Slot> Pool<S> {
                 self.traffic.wasted_bytes += bytes;
                 self.traffic.lost += time.end - asked;
             }
-            (Cause::Guess, _) => self.traffic.gained += asked - time.start,
+            (Cause::Guess, _) => {
+                self.units[unit].claim = claim.max(Claim::Guessed);
+                self.traffic.misses += u64::from(outcome.is_ok());
+                self.traffic.gained += asked - time.start;
+            }
         }
         if outcome.is_err() {
             self.vacate(index);
         }
-        if claim > Claim::Waiting { outcome } else { Ok(()) }
+        if claim > Claim::Guessed { outcome } else { Ok(()) }
     }
 
     fn vacate(&mut self, index: usize) {
