@@ -80,6 +80,8 @@ SUITES = {
         *(siskin(name, None, "", "gguf", SISKIN_KERNELS=name) for name in ("avx-vnni", "avx2")),
         siskin("gguf", 2048),
         siskin("gguf", 1024, "--context 2048"),
+        siskin("guessing", 2048, f"{SHORT} --threads 4"),
+        siskin("not guessing", 2048, f"{SHORT} --threads 4", "gguf", **OFF),
     ],
     "long": [siskin("at 32700", 2048, "--context 32768 --prompt-tokens 32700")],
     "gpu": [siskin("gpu", mib, "--device gpu") for mib in (None, 2048)],
