@@ -14,6 +14,7 @@ impl Strings {
         self.ends.push(self.bytes.len().try_into().expect("strings fit in 4 GiB"));
     }
 
+    #[inline]
     pub fn get(&self, index: usize) -> Option<&[u8]> {
         let end = *self.ends.get(index)?;
         let start = index.checked_sub(1).map_or(0, |previous| self.ends[previous]);

@@ -1,5 +1,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::panic::resume_unwind;
+use std::thread;
 
 use siskin_model::Strings;
 
@@ -7,8 +9,10 @@ use super::vocabulary::Vocabulary;
 
 /// Marks a symbol that was merged into its left neighbour.
 const GONE: u32 = u32::MAX;
+/// Looking up the tokens of every rule is most of the time that a tokenizer takes to load.
+const THREADS: usize = 4;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Merge {
     pair: (u32, u32),
     rank: u32,
@@ -21,19 +25,18 @@ pub struct Merges(Vec<Merge>);
 impl Merges {
     /// Each rule is two tokens with a space between them. Earlier rules apply first.
     pub fn new(vocabulary: &Vocabulary, rules: &Strings) -> Result<Self, String> {
-        let mut joined = Vec::new();
-        let mut merges = Vec::with_capacity(rules.len());
-        for (rank, rule) in (0..).zip(rules.iter()) {
-            let mut parse = || {
-                let space = 1 + rule.get(1..)?.iter().position(|&byte| byte == b' ')?;
-                let (left, right) = (&rule[..space], &rule[space + 1..]);
-                joined.clear();
-                joined.extend(left.iter().chain(right));
-                let pair = (vocabulary.id(left)?, vocabulary.id(right)?);
-                Some(Merge { pair, rank, result: vocabulary.id(&joined)? })
-            };
-            merges.push(parse().ok_or_else(|| format!("merge {rank} joins unknown tokens"))?);
-        }
+        let mut merges = vec![Merge::default(); rules.len()];
+        let share = rules.len().div_ceil(THREADS).max(1);
+        thread::scope(|scope| {
+            let parts = merges.chunks_mut(share).enumerate().map(|(part, merges)| {
+                let work = move || resolve(vocabulary, rules, part * share, merges);
+                thread::Builder::new().spawn_scoped(scope, work)
+            });
+            Vec::from_iter(parts).into_iter().try_for_each(|part| {
+                let part = part.map_err(|error| format!("no thread could read it: {error}"))?;
+                part.join().unwrap_or_else(|panic| resume_unwind(panic))
+            })
+        })?;
         merges.sort_unstable_by_key(|merge| merge.pair);
         Ok(Self(merges))
     }
@@ -74,4 +77,27 @@ impl Merges {
         symbols.retain(|&symbol| symbol != GONE);
         symbols
     }
+}
+
+/// Fills `merges` from the rules of rank `first` and on.
+fn resolve(
+    vocabulary: &Vocabulary,
+    rules: &Strings,
+    first: usize,
+    merges: &mut [Merge],
+) -> Result<(), String> {
+    let mut joined = Vec::new();
+    for (rank, merge) in (first..).zip(merges) {
+        let mut parse = || {
+            let rule = rules.get(rank)?;
+            let space = 1 + rule.get(1..)?.iter().position(|&byte| byte == b' ')?;
+            let (left, right) = (&rule[..space], &rule[space + 1..]);
+            joined.clear();
+            joined.extend(left.iter().chain(right));
+            let pair = (vocabulary.id(left)?, vocabulary.id(right)?);
+            Some(Merge { pair, rank: rank as u32, result: vocabulary.id(&joined)? })
+        };
+        *merge = parse().ok_or_else(|| format!("merge {rank} joins unknown tokens"))?;
+    }
+    Ok(())
 }
