@@ -77,8 +77,8 @@ pub trait Backend: Footprint + Send {
         caches: &mut [Self::Cache],
     ) -> Result<()>;
 
-    /// Returns each row's router logits, unscaled. This is a layer's only wait for the device.
-    /// It may also be called before the layer's attention, for a guess.
+    /// Returns each row's router logits, unscaled. No other call of a layer waits for the device.
+    /// It comes after the layer's attention, and may come before it too, for a guess.
     fn route(&mut self, layer: usize, slot: &Self::Slot) -> Result<&[f32]>;
 
     fn dense(&mut self, layer: usize, slot: &Self::Slot) -> Result<()>;

@@ -53,13 +53,19 @@ pub struct Profile {
     pub layers: Vec<LayerProfile>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct LayerProfile {
     pub traffic: Traffic,
     /// Uses of an expert that the step before did not use.
     pub changes: u64,
     /// The steps that used each expert.
     pub uses: Vec<u64>,
+}
+
+impl LayerProfile {
+    fn new(experts: usize) -> Self {
+        Self { traffic: Traffic::default(), changes: 0, uses: vec![0; experts] }
+    }
 }
 
 pub(crate) struct Profiler {
@@ -81,10 +87,7 @@ impl Profiler {
             bytes[Block::Router] += size(layer.router.unit);
             bytes[Block::Dense] += layer.dense.as_ref().map_or(0, |dense| size(dense.unit));
             bytes[Block::Experts] += layer.router.top as u64 * size(layer.experts.units[0]);
-            layers.push(LayerProfile {
-                uses: vec![0; layer.experts.units.len()],
-                ..Default::default()
-            });
+            layers.push(LayerProfile::new(layer.experts.units.len()));
         }
         Self {
             latest: vec![Vec::new(); layers.len()],
@@ -116,7 +119,7 @@ impl Profiler {
         let profile = self.profile.clone();
         self.profile.times = ByBlock::default();
         for layer in &mut self.profile.layers {
-            *layer = LayerProfile { uses: vec![0; layer.uses.len()], ..Default::default() };
+            *layer = LayerProfile::new(layer.uses.len());
         }
         profile
     }

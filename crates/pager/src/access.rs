@@ -24,15 +24,18 @@ pub enum Access {
 impl Access {
     /// Checks the access that is wanted, or else measures which is best.
     pub fn choose(paths: &[PathBuf], wanted: Option<Self>) -> Result<Self> {
-        let unfit = paths.iter().find(|path| !supports_direct(path));
-        match (wanted, unfit) {
-            (Some(Self::Direct), Some(path)) => Err(Error::NotDirect(path.clone())),
-            (Some(access), _) => Ok(access),
-            (None, Some(_)) => Ok(Self::Dropping),
-            (None, None) if paths.iter().all(|path| cache_wins(path).unwrap_or(false)) => {
+        let unfit = || paths.iter().find(|path| !supports_direct(path));
+        match wanted {
+            Some(Self::Direct) => match unfit() {
+                Some(path) => Err(Error::NotDirect(path.clone())),
+                None => Ok(Self::Direct),
+            },
+            Some(access) => Ok(access),
+            None if unfit().is_some() => Ok(Self::Dropping),
+            None if paths.iter().all(|path| cache_wins(path).unwrap_or(false)) => {
                 Ok(Self::Buffered)
             }
-            (None, None) => Ok(Self::Direct),
+            None => Ok(Self::Direct),
         }
     }
 }

@@ -46,7 +46,9 @@ pub struct Pool<S> {
     active: usize,
     units: Vec<Unit>,
     request: Vec<usize>,
+    /// When the request came, which splits a guess's time into gained and lost.
     requested: Instant,
+    /// Whether the readers' queued guesses are this pool's to withdraw.
     guessing: bool,
     /// Units of the request before this have been leased.
     admitted: usize,
@@ -167,8 +169,7 @@ impl<S: Slot> Pool<S> {
 
     /// Loads the first of these units, as many as there are slots. Empty slots fill in order.
     pub fn fill(&mut self, units: impl IntoIterator<Item = usize>) -> Result<()> {
-        self.request(units.into_iter().take(self.active));
-        self.consume(0..self.request.len(), |_| Ok(()))
+        self.read_all(units.into_iter().take(self.active))
     }
 
     /// Reads these distinct units with the queue kept full, and returns the bytes a second of the
@@ -180,12 +181,16 @@ impl<S: Slot> Pool<S> {
         let mut best = 0.0;
         for part in units.chunks(units.len().div_ceil(4)) {
             let (start, before) = (Instant::now(), self.traffic);
-            self.request(part.iter().copied());
-            self.consume(0..part.len(), |_| Ok::<_, Error>(()))?;
+            self.read_all(part.iter().copied())?;
             let bytes = (self.traffic - before).read_bytes as f64;
             best = f64::max(best, bytes / start.elapsed().as_secs_f64());
         }
         Ok(best)
+    }
+
+    fn read_all(&mut self, units: impl Iterator<Item = usize>) -> Result<()> {
+        self.request(units);
+        self.consume(0..self.request.len(), |_| Ok(()))
     }
 
     fn claim(&mut self, units: impl IntoIterator<Item = usize>) {
