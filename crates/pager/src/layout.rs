@@ -49,7 +49,8 @@ impl Layout {
 
 /// The memory that a [`HostSlot`](crate::HostSlot) needs for a unit.
 pub fn host_bytes(unit: &[Extent]) -> usize {
-    Layout::of(unit).bytes
+    let end = Layout::of(unit).pieces.iter().map(|piece| piece.end).max().unwrap_or(0);
+    (end + crate::HostSlot::OVERREAD).next_multiple_of(ALIGNMENT)
 }
 
 #[cfg(test)]

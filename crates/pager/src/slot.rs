@@ -23,6 +23,8 @@ pub struct HostSlot {
 impl HostSlot {
     /// What a row may take beyond its loaded slots, as long as those are its first.
     pub const SLACK_BYTES: usize = HUGE_PAGE;
+    /// The bytes that may be read after any piece, so that kernels can load whole vectors.
+    pub const OVERREAD: usize = 64;
 
     /// Slots of sizes that [`host_bytes`](crate::host_bytes) gave.
     pub fn row(sizes: &[usize]) -> Result<Vec<Self>> {
@@ -36,6 +38,11 @@ impl HostSlot {
     /// A piece of the unit, as misaligned as it is in its file.
     pub fn piece(&self, index: usize) -> &[u8] {
         &self.bytes()[self.pieces[index].clone()]
+    }
+
+    /// A piece and [`Self::OVERREAD`] bytes more.
+    pub fn padded_piece(&self, index: usize) -> &[u8] {
+        &self.bytes()[self.pieces[index].start..self.pieces[index].end + Self::OVERREAD]
     }
 }
 

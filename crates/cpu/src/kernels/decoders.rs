@@ -1,32 +1,33 @@
 //! One small decoder for each quantized format. The products share all the rest.
 
-use siskin_model::{AFFINE_GROUP, Float, GGML_BLOCK};
+use siskin_model::{AFFINE_GROUP, Float};
 
-use crate::operand::Order;
-use crate::simd::Simd;
+use crate::operand::{BLOCK, Order};
+use crate::simd::{Codes, Simd};
 
-/// [`Simd::SPAN`] weights of one row, a block to a quad: `scale * (code + offset) + bias`.
-pub struct Span<S: Simd> {
-    /// The two halves of each block, in the decoder's [`Order`].
-    pub codes: [S::Bytes; 2],
-    pub scales: S::Floats,
-    pub biases: S::Floats,
-}
+/// The rows whose scales are decoded together: one for each lane of a quad.
+pub const ROWS: usize = 4;
 
+/// For each plane, where each of some rows starts.
+pub type Rows = [[*const u8; ROWS]; 3];
+
+/// Gives each weight as `scale * code + bias`, a span at a time and a block to a quad.
+///
+/// Both methods need rows that have a span from `block` on, in planes that are padded as
+/// [`Weights`](super::multiply::Weights) demands. A span begins a group or lies inside one.
 pub trait Decoder: Copy {
-    /// Whether codes have eight bits, and not four.
-    const WIDE: bool;
-    const BIASED: bool;
-    const ORDER: Order;
-    /// Of the first plane, for each 32 weights.
-    const BLOCK_BYTES: usize;
+    const CODES: Codes;
+    const ORDER: Order = Order::Runs;
+    /// The bytes that 256 weights take in the first plane.
+    const BYTES: usize;
+    /// Whether the scales have planes of their own.
+    const PLANAR: bool = false;
 
-    fn offset<S: Simd>() -> f32;
+    /// The two halves of each block of one row.
+    unsafe fn codes<S: Simd>(simd: S, row: *const u8, block: usize) -> [S::Bytes; 2];
 
-    /// # Safety
-    /// `row` points at a row's start in each plane, and the row has a span from `column` on.
-    /// For a span of more than a group, `column` begins one.
-    unsafe fn decode<S: Simd>(simd: S, row: [*const u8; 3], column: usize) -> Span<S>;
+    /// The scales and the biases, with a row in each lane of a quad.
+    unsafe fn factors<S: Simd>(self, simd: S, rows: Rows, block: usize) -> [S::Floats; 2];
 }
 
 /// Q8_0 if `WIDE`, and else Q4_0.
@@ -34,63 +35,71 @@ pub trait Decoder: Copy {
 pub struct Ggml<const WIDE: bool>;
 
 impl<const WIDE: bool> Decoder for Ggml<WIDE> {
-    const WIDE: bool = WIDE;
-    const BIASED: bool = false;
-    const ORDER: Order = Order::Runs;
-    const BLOCK_BYTES: usize = if WIDE { 34 } else { 18 };
+    const CODES: Codes = if WIDE { Codes::Bytes } else { Codes::Nibbles };
+    const BYTES: usize = 8 * if WIDE { 34 } else { 18 };
 
     #[inline(always)]
-    fn offset<S: Simd>() -> f32 {
-        match (WIDE, S::SIGNED_BYTES) {
+    unsafe fn codes<S: Simd>(simd: S, row: *const u8, block: usize) -> [S::Bytes; 2] {
+        let record = Self::BYTES / 8;
+        // SAFETY: every load stays inside the span's blocks.
+        unsafe {
+            let codes = row.add(block * record + 2);
+            match WIDE {
+                true => byte_codes(simd, codes, record, true),
+                false => simd.nibbles(simd.load_quads(codes, record)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn factors<S: Simd>(self, simd: S, rows: Rows, block: usize) -> [S::Floats; 2] {
+        let offset = match (WIDE, S::SIGNED_BYTES) {
             (false, _) => -8.0,
             (true, false) => -128.0,
             (true, true) => 0.0,
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn decode<S: Simd>(simd: S, row: [*const u8; 3], column: usize) -> Span<S> {
-        // SAFETY: every load stays inside the span's blocks.
-        unsafe {
-            let blocks = row[0].add(column / GGML_BLOCK * Self::BLOCK_BYTES);
-            let codes = match WIDE {
-                true => byte_codes(simd, blocks.add(2), Self::BLOCK_BYTES, true),
-                false => simd.nibbles(simd.load_quads(blocks.add(2), Self::BLOCK_BYTES)),
-            };
-            let scales = simd.spread_halves(blocks, Self::BLOCK_BYTES);
-            Span { codes, scales, biases: simd.splat(0.0) }
-        }
+        };
+        let record = Self::BYTES / 8;
+        // SAFETY: each block begins with its scale.
+        let words =
+            unsafe { simd.gather(rows[0], block * record, [0, record, 2 * record, 3 * record]) };
+        let scales = simd.widen(Float::F16, words);
+        [scales, simd.mul(scales, simd.splat(offset))]
     }
 }
 
-/// MLX affine, at eight bits if `WIDE` and else at four. `SCALES` is a [`Float`] as a number.
+/// MLX affine, at eight bits if `WIDE` and else at four.
 #[derive(Clone, Copy)]
-pub struct Affine<const WIDE: bool, const SCALES: usize>;
+pub struct Affine<const WIDE: bool>(pub Float);
 
-impl<const WIDE: bool, const SCALES: usize> Decoder for Affine<WIDE, SCALES> {
-    const WIDE: bool = WIDE;
-    const BIASED: bool = true;
+impl<const WIDE: bool> Decoder for Affine<WIDE> {
+    const CODES: Codes = if WIDE { Codes::Bytes } else { Codes::Nibbles };
     const ORDER: Order = if WIDE { Order::Runs } else { Order::Parities };
-    const BLOCK_BYTES: usize = if WIDE { 32 } else { 16 };
+    const BYTES: usize = if WIDE { 256 } else { 128 };
+    const PLANAR: bool = true;
 
     #[inline(always)]
-    fn offset<S: Simd>() -> f32 {
-        if WIDE && S::SIGNED_BYTES { 128.0 } else { 0.0 }
+    unsafe fn codes<S: Simd>(simd: S, row: *const u8, block: usize) -> [S::Bytes; 2] {
+        // SAFETY: every load stays inside the span's codes.
+        unsafe {
+            let bytes = row.add(block * (Self::BYTES / 8));
+            match WIDE {
+                true => byte_codes(simd, bytes, Self::BYTES / 8, false),
+                false => simd.nibbles(simd.load_bytes(bytes)),
+            }
+        }
     }
 
     #[inline(always)]
-    unsafe fn decode<S: Simd>(simd: S, row: [*const u8; 3], column: usize) -> Span<S> {
-        let float = Float::ALL[SCALES];
-        let group = column / AFFINE_GROUP * float.bytes();
-        // SAFETY: every load stays inside the span's codes and groups.
-        unsafe {
-            let bytes = row[0].add(column / 32 * Self::BLOCK_BYTES);
-            let codes = match WIDE {
-                true => byte_codes(simd, bytes, Self::BLOCK_BYTES, false),
-                false => simd.nibbles(simd.load_bytes(bytes)),
-            };
-            let scales = simd.spread_groups(float, row[1].add(group));
-            Span { codes, scales, biases: simd.spread_groups(float, row[2].add(group)) }
+    unsafe fn factors<S: Simd>(self, simd: S, rows: Rows, block: usize) -> [S::Floats; 2] {
+        let (float, size) = (self.0, self.0.bytes());
+        let (start, quads) = (block / (AFFINE_GROUP / BLOCK) * size, [0, 0, size, size]);
+        // SAFETY: the planes have the span's groups.
+        let (scales, biases) =
+            unsafe { (simd.gather(rows[1], start, quads), simd.gather(rows[2], start, quads)) };
+        let (scales, biases) = (simd.widen(float, scales), simd.widen(float, biases));
+        match WIDE && S::SIGNED_BYTES {
+            true => [scales, simd.mul_add(scales, simd.splat(128.0), biases)],
+            false => [scales, biases],
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use siskin_model::Float;
 
-use super::matrix_vector::ROWS;
+use super::decoders::ROWS;
 use super::multiply::Strip;
 use crate::simd::{Kernel, Simd};
 
@@ -36,8 +36,8 @@ impl<const FLOAT: usize> FloatProduct<'_, FLOAT> {
             inputs[at] = strip.operand.values(strip.inputs[first + at]).as_ptr();
         }
         for row in strip.rows.clone().step_by(ROWS) {
-            let rows = [strip.row(row), strip.row(row + 1), strip.row(row + 2), strip.row(row + 3)];
-            let ahead = strip.planes_at(row + ROWS)[0];
+            let rows = strip.rows_from(row)[0];
+            let ahead = strip.row_at(row + ROWS);
             let mut totals = [[simd.splat(0.0); ROWS]; INPUTS];
             for column in (0..strip.columns()).step_by(S::LANES) {
                 for r in 0..ROWS {
@@ -46,7 +46,7 @@ impl<const FLOAT: usize> FloatProduct<'_, FLOAT> {
                     );
                     // SAFETY: rows and inputs have `columns` values, a whole number of vectors.
                     unsafe {
-                        let weights = simd.load(float, rows[r][0].add(column * float.bytes()));
+                        let weights = simd.load(float, rows[r].add(column * float.bytes()));
                         for at in 0..INPUTS {
                             let values = simd.load(Float::F32, inputs[at].add(column).cast());
                             totals[at][r] = simd.mul_add(weights, values, totals[at][r]);

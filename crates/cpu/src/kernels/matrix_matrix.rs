@@ -5,7 +5,7 @@ use std::cell::RefCell;
 
 use siskin_model::Float;
 
-use super::decoders::Decoder;
+use super::decoders::{Decoder, ROWS, Rows};
 use super::matrix_vector::prefetch;
 use super::multiply::Strip;
 use crate::operand::BLOCK;
@@ -69,24 +69,32 @@ impl<S: Simd> Tile<S> {
 impl<D: Decoder> MatrixMatrix<'_, D> {
     #[inline(always)]
     fn unpack<S: Simd>(&self, tile: Tile<S>, first_row: usize) {
-        let (strip, simd, columns) = (self.0, tile.simd, self.0.columns());
+        let (strip, simd) = (self.0, tile.simd);
+        let (blocks, quads) = (strip.columns() / BLOCK, S::SPAN / BLOCK);
         for panel in 0..PANELS {
-            let first_row = first_row + panel * S::LANES;
-            let mut rows = [[std::ptr::null(); 3]; MAX_LANES];
-            for lane in 0..S::LANES {
-                rows[lane] = strip.row(first_row + lane);
+            let (start, end) = (first_row + panel * S::LANES, first_row + (panel + 1) * S::LANES);
+            let mut rows = [strip.rows_from(start); MAX_LANES / ROWS];
+            for quad in 1..quads {
+                rows[quad] = strip.rows_from(start + quad * ROWS);
             }
-            let ahead = strip.planes_at(first_row + S::LANES);
-            for done in (0..columns).step_by(S::SPAN) {
+            if D::PLANAR {
+                strip.prefetch_factors(simd, end..end + S::LANES);
+            }
+            for done in (0..blocks).step_by(quads) {
                 // The last span ends with the row, and so may unpack some blocks again.
-                let column = done.min(columns - S::SPAN);
-                prefetch::<S, D>(simd, ahead, S::LANES * done, S::LANES * S::SPAN);
+                let block = done.min(blocks - quads);
+                prefetch::<S, D>(simd, strip.row_at(end), S::LANES * done, S::LANES * quads);
                 // SAFETY: the span lies inside the rows, and the tile has its blocks.
                 unsafe {
-                    unpack_span::<S, D, 0>(tile, &rows, panel, column);
-                    unpack_span::<S, D, 1>(tile, &rows, panel, column);
-                    unpack_span::<S, D, 2>(tile, &rows, panel, column);
-                    unpack_span::<S, D, 3>(tile, &rows, panel, column);
+                    unpack_codes::<S, D, 0>(tile, &rows, panel, block);
+                    unpack_codes::<S, D, 1>(tile, &rows, panel, block);
+                    for quad in 0..quads {
+                        let factors = self.1.factors(simd, rows[quad], block);
+                        for kind in 0..2 {
+                            let place = tile.vector(block, panel, 8 + kind).add(16 * quad);
+                            simd.store_quads(place, RECORD * PANELS * 4 * S::LANES, factors[kind]);
+                        }
+                    }
                 }
             }
         }
@@ -114,14 +122,14 @@ impl<D: Decoder> MatrixMatrix<'_, D> {
                 for at in 0..INPUTS {
                     codes[at] = inputs[at].get_unchecked(block).halves.as_ptr().cast();
                 }
-                let dots = simd.dot_block(D::WIDE, tile.vector(block, 0, 0), codes);
+                let dots = simd.dot_block(D::CODES, tile.vector(block, 0, 0), codes);
                 for at in 0..INPUTS {
                     let input = inputs[at].get_unchecked(block);
                     let (scale, sum) = (simd.splat(input.scale), simd.splat(input.sum));
                     for panel in 0..PANELS {
                         let scales = simd.load(Float::F32, tile.vector(block, panel, 8));
                         let biases = simd.load(Float::F32, tile.vector(block, panel, 9));
-                        let dot = simd.mul(simd.finish_dot(D::WIDE, dots[at][panel]), scales);
+                        let dot = simd.mul(simd.finish_dot(D::CODES, dots[at][panel]), scales);
                         let total = simd.mul_add(biases, sum, totals[at][panel]);
                         totals[at][panel] = simd.mul_add(dot, scale, total);
                     }
@@ -140,39 +148,28 @@ impl<D: Decoder> MatrixMatrix<'_, D> {
     }
 }
 
-/// Transposes one part of a span: its first codes, last codes, scales or biases. One part fills
-/// the registers, and the compiler drops the decoding of the others.
+/// Transposes one half of each block in a span. That fills the registers, and the compiler drops
+/// the decoding of the other half.
 #[inline(always)]
-unsafe fn unpack_span<S: Simd, D: Decoder, const PART: usize>(
+unsafe fn unpack_codes<S: Simd, D: Decoder, const HALF: usize>(
     tile: Tile<S>,
-    rows: &[[*const u8; 3]; MAX_LANES],
+    rows: &[Rows; MAX_LANES / ROWS],
     panel: usize,
-    column: usize,
+    block: usize,
 ) {
     let simd = tile.simd;
     let mut vectors = [simd.zero(); MAX_LANES];
     for lane in 0..S::LANES {
         // SAFETY: the caller's rows have the span.
-        let span = unsafe { D::decode(simd, rows[lane], column) };
-        vectors[lane] = match PART {
-            0 | 1 => span.codes[PART],
-            2 => simd.to_bits(span.scales),
-            _ => simd.to_bits(simd.mul_add(span.scales, simd.splat(D::offset::<S>()), span.biases)),
-        };
+        vectors[lane] = unsafe { D::codes(simd, rows[lane / ROWS][0][lane % ROWS], block)[HALF] };
     }
     simd.transpose(&mut vectors);
-    for lane in (0..S::LANES).step_by(2).filter(|_| PART < 2) {
+    for lane in (0..S::LANES).step_by(2) {
         [vectors[lane], vectors[lane + 1]] = simd.arrange([vectors[lane], vectors[lane + 1]]);
     }
     for lane in 0..S::LANES {
-        let index = match PART {
-            0 | 1 => 4 * PART + lane % 4,
-            _ if lane % 4 == 0 => 6 + PART,
-            _ => continue,
-        };
+        let place = tile.vector(block + lane / 4, panel, 4 * HALF + lane % 4);
         // SAFETY: the caller's tile has the span's blocks.
-        unsafe {
-            simd.store_bytes(tile.vector(column / BLOCK + lane / 4, panel, index), vectors[lane])
-        };
+        unsafe { simd.store_bytes(place, vectors[lane]) };
     }
 }

@@ -1,13 +1,13 @@
-//! The decode product: weights go from memory through registers once, a few rows at a time.
+//! The decode product: weights go from memory through registers once, four rows at a time.
+//! The rows' integer sums are folded into one vector, so that they share all the work in floats.
 
 use siskin_model::Float;
 
-use super::decoders::Decoder;
+use super::decoders::{Decoder, ROWS, Rows};
 use super::multiply::Strip;
 use crate::operand::{BLOCK, Fields};
 use crate::simd::{Kernel, MAX_LANES, Simd};
 
-pub const ROWS: usize = 4;
 /// Weights are asked for at least this many bytes before their use.
 const AHEAD: usize = 4096;
 
@@ -23,11 +23,15 @@ impl<D: Decoder> Kernel for MatrixVector<'_, D> {
     fn run<S: Simd>(self, simd: S) {
         let strip = self.0;
         assert!(strip.columns() >= S::SPAN);
-        let ahead = AHEAD.div_ceil(strip.columns() / BLOCK * D::BLOCK_BYTES).max(ROWS);
+        let ahead = AHEAD.div_ceil(strip.columns() / BLOCK * D::BYTES / 8).max(ROWS);
         for (at, &input) in strip.inputs.iter().enumerate() {
             let input = strip.operand.fields(input, D::ORDER);
             for row in strip.rows.clone().step_by(ROWS) {
-                strip.write(at, row, &self.rows(simd, row, ahead, input));
+                if D::PLANAR {
+                    strip.prefetch_factors(simd, row + ahead..row + ahead + ROWS);
+                }
+                let sums = self.rows(simd, strip.rows_from(row), strip.row_at(row + ahead), input);
+                strip.write(at, row, &sums);
             }
         }
     }
@@ -35,61 +39,56 @@ impl<D: Decoder> Kernel for MatrixVector<'_, D> {
 
 impl<D: Decoder> MatrixVector<'_, D> {
     #[inline(always)]
-    fn rows<S: Simd>(&self, simd: S, row: usize, ahead: usize, input: Fields) -> [f32; ROWS] {
-        let (strip, columns) = (self.0, self.0.columns());
-        let rows = [strip.row(row), strip.row(row + 1), strip.row(row + 2), strip.row(row + 3)];
-        let ahead = strip.planes_at(row + ahead);
-        let mut totals = [simd.splat(0.0); ROWS];
-
+    fn rows<S: Simd>(&self, simd: S, rows: Rows, ahead: *const u8, input: Fields) -> [f32; ROWS] {
+        let (blocks, quads) = (self.0.columns() / BLOCK, S::SPAN / BLOCK);
+        let mut total = simd.splat(0.0);
         let mut done = 0;
-        while done < columns {
-            // The last span ends with the row, and the blocks that it repeats are masked.
-            let column = done.min(columns - S::SPAN);
-            prefetch::<S, D>(simd, ahead, ROWS * done, ROWS * S::SPAN);
-            // SAFETY: the rows and the input have `columns` values, and the span lies in them.
-            unsafe {
-                let first = simd.load_bytes(input.halves[0].as_ptr().add(column / 2));
-                let last = simd.load_bytes(input.halves[1].as_ptr().add(column / 2));
-                let mut scales = simd.spread_blocks(input.scales.as_ptr().add(column / BLOCK));
-                let sums = simd.spread_blocks(input.sums.as_ptr().add(column / BLOCK));
-                // A block has four lanes, and its sum must count once.
-                let mut sums = simd.mul(sums, simd.splat(0.25));
-                if column < done {
-                    let ramp = RAMP.as_ptr().cast::<f32>().add(MAX_LANES - (done - column) / 8);
-                    let mask = simd.load(Float::F32, ramp.cast());
-                    (scales, sums) = (simd.mul(scales, mask), simd.mul(sums, mask));
-                }
-                let offsets = simd.mul(sums, simd.splat(D::offset::<S>()));
-
-                for r in 0..ROWS {
-                    let span = D::decode(simd, rows[r], column);
-                    let dot = simd.dot(D::WIDE, simd.zero(), span.codes[0], first);
-                    let dot = simd.finish_dot(D::WIDE, simd.dot(D::WIDE, dot, span.codes[1], last));
-                    totals[r] =
-                        simd.mul_add(simd.mul_add(dot, scales, offsets), span.scales, totals[r]);
-                    if D::BIASED {
-                        totals[r] = simd.mul_add(span.biases, sums, totals[r]);
-                    }
-                }
+        // SAFETY: the rows and the input have `blocks` blocks, and each span lies in them.
+        unsafe {
+            while done + quads <= blocks {
+                prefetch::<S, D>(simd, ahead, ROWS * done, ROWS * quads);
+                total = simd.add(total, self.span(simd, rows, input, done));
+                done += quads;
             }
-            done += S::SPAN;
+            if done < blocks {
+                // The last span ends with the row, and the blocks that it repeats are masked.
+                prefetch::<S, D>(simd, ahead, ROWS * done, ROWS * (quads - 1));
+                let ramp = RAMP.as_ptr().cast::<f32>().add(MAX_LANES - 4 * (done + quads - blocks));
+                let span = self.span(simd, rows, input, blocks - quads);
+                total = simd.mul_add(span, simd.load(Float::F32, ramp.cast()), total);
+            }
         }
-        [simd.sum(totals[0]), simd.sum(totals[1]), simd.sum(totals[2]), simd.sum(totals[3])]
+        simd.sum_quads(total)
+    }
+
+    /// What each block adds to each row.
+    #[inline(always)]
+    unsafe fn span<S: Simd>(&self, simd: S, rows: Rows, input: Fields, block: usize) -> S::Floats {
+        // SAFETY: the caller's rows and input have the span.
+        unsafe {
+            let first = simd.load_bytes(input.halves[0].as_ptr().add(block * (BLOCK / 2)));
+            let last = simd.load_bytes(input.halves[1].as_ptr().add(block * (BLOCK / 2)));
+            let mut dots = [simd.zero(); ROWS];
+            for r in 0..ROWS {
+                let codes = D::codes(simd, rows[0][r], block);
+                dots[r] = simd.dot(D::CODES, dots[r], codes[0], first);
+                dots[r] = simd.dot(D::CODES, dots[r], codes[1], last);
+            }
+            let dots = simd.fold_dots(D::CODES, dots);
+            let [scales, biases] = self.1.factors(simd, rows, block);
+            let scales = simd.mul(scales, simd.spread_blocks(input.scales.as_ptr().add(block)));
+            let biases = simd.mul(biases, simd.spread_blocks(input.sums.as_ptr().add(block)));
+            simd.mul_add(dots, scales, biases)
+        }
     }
 }
 
-/// Asks for `count` weights from number `first` on, counting through consecutive rows. Hardware
+/// Asks for `count` blocks from number `first` on, counting through consecutive rows. Hardware
 /// prefetchers lose track of several short rows read side by side.
 #[inline(always)]
-pub fn prefetch<S: Simd, D: Decoder>(simd: S, planes: [*const u8; 3], first: usize, count: usize) {
-    let codes = planes[0].wrapping_add(first / BLOCK * D::BLOCK_BYTES);
-    for line in 0..(count / BLOCK * D::BLOCK_BYTES).div_ceil(64) {
+pub fn prefetch<S: Simd, D: Decoder>(simd: S, rows: *const u8, first: usize, count: usize) {
+    let codes = rows.wrapping_add(first / ROWS * (ROWS * D::BYTES / 8));
+    for line in 0..(count * D::BYTES / 8).div_ceil(64) {
         simd.prefetch(codes.wrapping_add(64 * line));
-    }
-    if D::BIASED {
-        for line in 0..count.div_ceil(32 * 64) {
-            simd.prefetch(planes[1].wrapping_add(first / 32 + 64 * line));
-            simd.prefetch(planes[2].wrapping_add(first / 32 + 64 * line));
-        }
     }
 }

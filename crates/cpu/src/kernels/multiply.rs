@@ -6,13 +6,13 @@ use siskin_engine::Phase;
 use siskin_model::{Float, Format, Matrix};
 use siskin_pager::HostSlot;
 
-use super::decoders::{Affine, Decoder, Ggml};
+use super::decoders::{Affine, Decoder, Ggml, ROWS, Rows};
 use super::float::FloatProduct;
 use super::matrix_matrix::MatrixMatrix;
-use super::matrix_vector::{MatrixVector, ROWS};
+use super::matrix_vector::MatrixVector;
 use crate::machine::Machine;
 use crate::operand::Operand;
-use crate::simd::{Isa, MAX_LANES, PANELS};
+use crate::simd::{Isa, MAX_LANES, PANELS, Simd};
 
 /// About the weights that one task takes while decoding.
 const STRIP_BYTES: usize = 24 << 10;
@@ -26,15 +26,17 @@ pub struct Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
+    /// Each plane ends in [`HostSlot::OVERREAD`] spare bytes.
     pub fn new(matrix: &Matrix, planes: [&'a [u8]; 3]) -> Self {
         let row_bytes = matrix.format.row_bytes(matrix.columns);
-        assert!((0..3).all(|plane| planes[plane].len() == matrix.rows * row_bytes[plane]));
+        let padded = row_bytes.map(|bytes| matrix.rows * bytes + HostSlot::OVERREAD);
+        assert_eq!(planes.map(<[u8]>::len), padded);
         assert!(matrix.columns.is_multiple_of(matrix.format.block().max(8)));
         Self { matrix: *matrix, planes, row_bytes }
     }
 
     pub fn in_slot(matrix: &Matrix, slot: &'a HostSlot) -> Self {
-        Self::new(matrix, [0, 1, 2].map(|plane| slot.piece(matrix.first_piece + plane)))
+        Self::new(matrix, [0, 1, 2].map(|plane| slot.padded_piece(matrix.first_piece + plane)))
     }
 
     /// The rows that one task takes: whole tiles of the phase's kernel.
@@ -90,22 +92,36 @@ impl Strip<'_> {
         self.weights.matrix.columns
     }
 
-    /// The start of a row in each plane. Kernels work in whole tiles, so a row past the end
-    /// stands for the last one.
+    /// Kernels work in whole tiles, so a row past the end stands for the last one.
     #[inline(always)]
-    pub fn row(&self, row: usize) -> [*const u8; 3] {
-        self.planes_at(row.min(self.rows.end - 1))
+    pub fn rows_from(&self, first: usize) -> Rows {
+        let Weights { planes, row_bytes, .. } = &self.weights;
+        let mut rows = [[std::ptr::null(); ROWS]; 3];
+        for plane in 0..3 {
+            for r in 0..ROWS {
+                let row = (first + r).min(self.rows.end - 1);
+                rows[plane][r] = planes[plane].as_ptr().wrapping_add(row * row_bytes[plane]);
+            }
+        }
+        rows
     }
 
-    /// Where a row would start, for hints.
+    /// Where a row's codes would start, for hints.
     #[inline(always)]
-    pub fn planes_at(&self, row: usize) -> [*const u8; 3] {
+    pub fn row_at(&self, row: usize) -> *const u8 {
+        self.weights.planes[0].as_ptr().wrapping_add(row * self.weights.row_bytes[0])
+    }
+
+    /// Asks for the scales and biases of some rows.
+    #[inline(always)]
+    pub fn prefetch_factors<S: Simd>(&self, simd: S, rows: Range<usize>) {
         let Weights { planes, row_bytes, .. } = &self.weights;
-        [
-            planes[0].as_ptr().wrapping_add(row * row_bytes[0]),
-            planes[1].as_ptr().wrapping_add(row * row_bytes[1]),
-            planes[2].as_ptr().wrapping_add(row * row_bytes[2]),
-        ]
+        let mut at = rows.start * row_bytes[1];
+        while at < rows.end * row_bytes[1] {
+            simd.prefetch(planes[1].as_ptr().wrapping_add(at));
+            simd.prefetch(planes[2].as_ptr().wrapping_add(at));
+            at += 64;
+        }
     }
 
     /// Writes an input's results from `row` on, dropping those past the end.
@@ -133,15 +149,10 @@ impl Strip<'_> {
             Format::Float(Float::BF16) => whole.run(FloatProduct::<BF16>(self)),
             Format::Q4_0 => self.quantized(Ggml::<false>, isa, phase),
             Format::Q8_0 => self.quantized(Ggml::<true>, isa, phase),
-            Format::Affine { bits, scales } => match (bits, scales) {
-                (4, Float::F32) => self.quantized(Affine::<false, F32>, isa, phase),
-                (4, Float::F16) => self.quantized(Affine::<false, F16>, isa, phase),
-                (4, Float::BF16) => self.quantized(Affine::<false, BF16>, isa, phase),
-                (8, Float::F32) => self.quantized(Affine::<true, F32>, isa, phase),
-                (8, Float::F16) => self.quantized(Affine::<true, F16>, isa, phase),
-                (8, Float::BF16) => self.quantized(Affine::<true, BF16>, isa, phase),
-                _ => unreachable!("the model crate refuses {bits} bits"),
-            },
+            Format::Affine { bits: 4, scales } => {
+                self.quantized(Affine::<false>(scales), isa, phase)
+            }
+            Format::Affine { scales, .. } => self.quantized(Affine::<true>(scales), isa, phase),
         }
     }
 

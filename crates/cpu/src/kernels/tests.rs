@@ -4,6 +4,7 @@ use half::f16;
 use siskin_engine::Phase;
 use siskin_model::testing::{formats, is_close, noise, random_planes};
 use siskin_model::{Activation, Attention, Format, Heads, Matrix, Pairing, UnitId, VectorId};
+use siskin_pager::HostSlot;
 
 use super::attend::{Query, attend, combine, partial_width};
 use super::multiply::{Product, Weights, multiply};
@@ -31,6 +32,7 @@ fn as_seen(operand: &Operand, row: u32, format: Format) -> Vec<f32> {
 fn check_product(machine: &Machine, matrix: Matrix, offset: usize) {
     let Matrix { rows, columns, format, .. } = matrix;
     let planes = random_planes(&matrix, offset);
+    let planes = planes.map(|plane| [plane, vec![0xff; HostSlot::OVERREAD]].concat());
     let weights = Weights::new(&matrix, planes.each_ref().map(|plane| &plane[offset..]));
     let mut operand = Operand::new(13 * columns).unwrap();
     operand.fill(machine, [13, columns], |row, values| match row {

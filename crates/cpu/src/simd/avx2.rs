@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use siskin_model::Float;
 
-use super::{Kernel, MAX_LANES, Simd};
+use super::{Codes, Kernel, MAX_LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2<const VNNI: bool>(());
@@ -52,6 +52,14 @@ fn pin(mut sum: __m256i) -> __m256i {
     sum
 }
 
+/// A load that takes no arithmetic unit. The compiler would turn blends of these into shuffles.
+#[target_feature(enable = "avx2")]
+#[inline]
+unsafe fn broadcast(from: *const u8) -> __m256i {
+    // SAFETY: the caller has four bytes there.
+    pin(_mm256_set1_epi32(unsafe { from.cast::<i32>().read_unaligned() }))
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const ROOMY: bool = false;
@@ -70,7 +78,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
         }
-        fn to_bits(values: __m256) -> __m256i { _mm256_castps_si256(values) }
         @unsafe fn load(float: Float, from: *const u8) -> __m256 {
             match float {
                 Float::F32 => _mm256_loadu_ps(from.cast()),
@@ -84,23 +91,23 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         @unsafe fn store(to: *mut f32, values: __m256) { _mm256_storeu_ps(to, values) }
 
         @unsafe fn spread_blocks(from: *const f32) -> __m256 {
-            let pair = _mm256_castpd_ps(_mm256_set1_pd(from.cast::<f64>().read_unaligned()));
-            _mm256_permutevar_ps(pair, _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1))
+            _mm256_castsi256_ps(_mm256_blend_epi32::<0xf0>(broadcast(from.cast()), broadcast(from.add(1).cast())))
         }
-        @unsafe fn spread_groups(float: Float, from: *const u8) -> __m256 {
+        @unsafe fn store_quads(to: *mut u8, stride: usize, values: __m256) {
+            _mm256_storeu2_m128(to.add(stride).cast(), to.cast(), values)
+        }
+        fn sum_quads(values: __m256) -> [f32; 4] {
+            bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(values), _mm256_extractf128_ps::<1>(values)))
+        }
+        fn widen(float: Float, words: __m256i) -> __m256 {
             match float {
-                Float::F32 => _mm256_set1_ps(from.cast::<f32>().read_unaligned()),
-                Float::F16 => _mm256_cvtph_ps(_mm_set1_epi16(from.cast::<i16>().read_unaligned())),
-                Float::BF16 => {
-                    let words = _mm256_set1_epi16(from.cast::<i16>().read_unaligned());
-                    _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
+                Float::F32 => _mm256_castsi256_ps(words),
+                Float::F16 => {
+                    let halves = _mm256_and_si256(words, _mm256_set1_epi32(0xffff));
+                    _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves)))
                 }
+                Float::BF16 => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words)),
             }
-        }
-        @unsafe fn spread_halves(from: *const u8, record: usize) -> __m256 {
-            let first = _mm_set1_epi16(from.cast::<i16>().read_unaligned());
-            let second = _mm_set1_epi16(from.add(record).cast::<i16>().read_unaligned());
-            _mm256_cvtph_ps(_mm_blend_epi32::<0b1100>(first, second))
         }
 
         fn zero() -> __m256i { _mm256_setzero_si256() }
@@ -109,6 +116,16 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         @unsafe fn splat_bytes(from: *const u8) -> __m256i { _mm256_set1_epi32(from.cast::<i32>().read_unaligned()) }
         @unsafe fn load_quads(from: *const u8, stride: usize) -> __m256i {
             _mm256_loadu2_m128i(from.add(stride).cast(), from.cast())
+        }
+        @unsafe fn gather(rows: [*const u8; 4], start: usize, quads: [usize; 4]) -> __m256i {
+            let mut words = [_mm256_setzero_si256(); 2];
+            for quad in 0..if quads[1] == 0 { 1 } else { 2 } {
+                let at = start + quads[quad];
+                let first = _mm256_blend_epi32::<0x22>(broadcast(rows[0].add(at)), broadcast(rows[1].add(at)));
+                let last = _mm256_blend_epi32::<0x88>(broadcast(rows[2].add(at)), broadcast(rows[3].add(at)));
+                words[quad] = _mm256_blend_epi32::<0xcc>(first, last);
+            }
+            if quads[1] == 0 { words[0] } else { _mm256_blend_epi32::<0xf0>(words[0], words[1]) }
         }
         fn nibbles(bytes: __m256i) -> [__m256i; 2] {
             let mask = _mm256_set1_epi8(15);
@@ -133,18 +150,34 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
         // Without VNNI, products come in pairs that saturate at 16 bits. Eight steps of 4-bit
         // codes stay below that; an 8-bit code does so for one step, once its sign is moved.
-        fn dot(wide: bool, total: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
+        fn dot(size: Codes, total: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
             if VNNI {
                 _mm256_dpbusd_avx_epi32(total, codes, inputs)
-            } else if wide {
+            } else if size == Codes::Bytes {
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
                 pin(_mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
             } else {
                 pin(_mm256_add_epi16(total, _mm256_maddubs_epi16(codes, inputs)))
             }
         }
-        fn finish_dot(wide: bool, total: __m256i) -> __m256 {
-            _mm256_cvtepi32_ps(if VNNI || wide { total } else { _mm256_madd_epi16(total, _mm256_set1_epi16(1)) })
+        fn finish_dot(size: Codes, total: __m256i) -> __m256 {
+            _mm256_cvtepi32_ps(if VNNI || size != Codes::Nibbles { total } else { _mm256_madd_epi16(total, _mm256_set1_epi16(1)) })
+        }
+        fn fold_dots(size: Codes, totals: [__m256i; 4]) -> __m256 {
+            let ([a, b, c, d], ones) = (totals, _mm256_set1_epi16(1));
+            _mm256_cvtepi32_ps(match size {
+                // Sums of up to 16 small products fit in 16 bits.
+                Codes::Nibbles if VNNI => {
+                    let pairs = [_mm256_madd_epi16(_mm256_packs_epi32(a, b), ones), _mm256_madd_epi16(_mm256_packs_epi32(c, d), ones)];
+                    _mm256_madd_epi16(_mm256_packs_epi32(pairs[0], pairs[1]), ones)
+                }
+                Codes::Nibbles => {
+                    let first = _mm256_add_epi16(_mm256_unpacklo_epi32(a, b), _mm256_unpackhi_epi32(a, b));
+                    let last = _mm256_add_epi16(_mm256_unpacklo_epi32(c, d), _mm256_unpackhi_epi32(c, d));
+                    _mm256_madd_epi16(_mm256_add_epi16(_mm256_unpacklo_epi64(first, last), _mm256_unpackhi_epi64(first, last)), ones)
+                }
+                _ => _mm256_hadd_epi32(_mm256_hadd_epi32(a, b), _mm256_hadd_epi32(c, d)),
+            })
         }
 
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }

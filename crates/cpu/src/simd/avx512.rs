@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use siskin_model::Float;
 
 use super::avx2::Avx2;
-use super::{Kernel, MAX_LANES, Simd};
+use super::{Codes, Kernel, MAX_LANES, Simd};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(Avx2<false>);
@@ -47,7 +47,6 @@ impl Simd for Avx512 {
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn sum(values: __m512) -> f32 { _mm512_reduce_add_ps(values) }
-        fn to_bits(values: __m512) -> __m512i { _mm512_castps_si512(values) }
         @unsafe fn load(float: Float, from: *const u8) -> __m512 {
             match float {
                 Float::F32 => _mm512_loadu_ps(from.cast()),
@@ -64,33 +63,22 @@ impl Simd for Avx512 {
             let quads = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
             _mm512_permutevar_ps(_mm512_broadcast_f32x4(_mm_loadu_ps(from)), quads)
         }
-        @unsafe fn spread_groups(float: Float, from: *const u8) -> __m512 {
-            let word = from.cast::<i32>().read_unaligned();
-            match float {
-                Float::F32 => {
-                    let second = _mm512_set1_epi32(from.cast::<i32>().add(1).read_unaligned());
-                    _mm512_castsi512_ps(_mm512_mask_blend_epi32(0xff00, _mm512_set1_epi32(word), second))
-                }
-                Float::F16 => {
-                    let bytes = _mm256_setr_m128i(_mm_set1_epi16(0x0100), _mm_set1_epi16(0x0302));
-                    _mm512_cvtph_ps(_mm256_shuffle_epi8(_mm256_set1_epi32(word), bytes))
-                }
-                Float::BF16 => {
-                    let (first, second) = (_mm512_set1_epi32(0x0100_8080), _mm512_set1_epi32(0x0302_8080));
-                    let bytes = _mm512_mask_blend_epi32(0xff00, first, second);
-                    _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_set1_epi32(word), bytes))
-                }
-            }
+        @unsafe fn store_quads(to: *mut u8, stride: usize, values: __m512) {
+            _mm_storeu_ps(to.cast(), _mm512_castps512_ps128(values));
+            _mm_storeu_ps(to.add(stride).cast(), _mm512_extractf32x4_ps::<1>(values));
+            _mm_storeu_ps(to.add(2 * stride).cast(), _mm512_extractf32x4_ps::<2>(values));
+            _mm_storeu_ps(to.add(3 * stride).cast(), _mm512_extractf32x4_ps::<3>(values));
         }
-        @unsafe fn spread_halves(from: *const u8, record: usize) -> __m512 {
-            let step = 0x0001_0001_0001_0001 * (record / 2) as i64;
-            let words = _mm512_setr_epi64(0, step, 2 * step, 3 * step, 0, 0, 0, 0);
-            let first = _mm512_loadu_si512(from.cast());
-            let halves = match 4 * record >= 128 {
-                true => _mm512_permutex2var_epi16(first, words, _mm512_loadu_si512(from.add(64).cast())),
-                false => _mm512_permutexvar_epi16(words, first),
-            };
-            _mm512_cvtph_ps(_mm512_castsi512_si256(halves))
+        fn sum_quads(values: __m512) -> [f32; 4] {
+            let pairs = _mm512_add_ps(values, _mm512_shuffle_f32x4::<0x4e>(values, values));
+            bytemuck::cast(_mm_add_ps(_mm512_castps512_ps128(pairs), _mm512_extractf32x4_ps::<1>(pairs)))
+        }
+        fn widen(float: Float, words: __m512i) -> __m512 {
+            match float {
+                Float::F32 => _mm512_castsi512_ps(words),
+                Float::F16 => _mm512_cvtph_ps(_mm512_cvtepi32_epi16(words)),
+                Float::BF16 => _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words)),
+            }
         }
 
         fn zero() -> __m512i { _mm512_setzero_si512() }
@@ -101,6 +89,25 @@ impl Simd for Avx512 {
             let low = _mm256_loadu2_m128i(from.add(stride).cast(), from.cast());
             let high = _mm256_loadu2_m128i(from.add(3 * stride).cast(), from.add(2 * stride).cast());
             _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
+        }
+        @unsafe fn gather(rows: [*const u8; 4], start: usize, quads: [usize; 4]) -> __m512i {
+            let mut words = _mm512_setzero_si512();
+            let near = quads[3] <= 60 && (quads[1] | quads[2] | quads[3]) % 2 == 0;
+            let [a, b, c, d] = quads.map(#[inline(always)] |at| (at / 2 * 0x1_0001 + 0x1_0000) as i32);
+            let places = _mm512_setr_epi32(a, a, a, a, b, b, b, b, c, c, c, c, d, d, d, d);
+            for (lane, row) in rows.into_iter().enumerate() {
+                let from = row.add(start);
+                if quads[3] == 0 {
+                    words = _mm512_mask_set1_epi32(words, 0x1111 << lane, from.cast::<i32>().read_unaligned());
+                } else if near {
+                    words = _mm512_mask_permutexvar_epi16(words, 0x0303_0303 << (2 * lane), places, _mm512_loadu_si512(from.cast()));
+                } else {
+                    for (quad, at) in quads.into_iter().enumerate() {
+                        words = _mm512_mask_set1_epi32(words, 1 << (4 * quad + lane), from.add(at).cast::<i32>().read_unaligned());
+                    }
+                }
+            }
+            words
         }
         fn nibbles(bytes: __m512i) -> [__m512i; 2] {
             let mask = _mm512_set1_epi8(15);
@@ -127,10 +134,22 @@ impl Simd for Avx512 {
             }
         }
 
-        fn dot(_wide: bool, total: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
+        fn dot(_size: Codes, total: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(total, codes, inputs)
         }
-        fn finish_dot(_wide: bool, total: __m512i) -> __m512 { _mm512_cvtepi32_ps(total) }
+        fn finish_dot(_size: Codes, total: __m512i) -> __m512 { _mm512_cvtepi32_ps(total) }
+        fn fold_dots(size: Codes, totals: [__m512i; 4]) -> __m512 {
+            let ([a, b, c, d], ones) = (totals, _mm512_set1_epi16(1));
+            _mm512_cvtepi32_ps(if size == Codes::Nibbles {
+                // Sums of up to 16 small products fit in 16 bits.
+                let pairs = [_mm512_madd_epi16(_mm512_packs_epi32(a, b), ones), _mm512_madd_epi16(_mm512_packs_epi32(c, d), ones)];
+                _mm512_madd_epi16(_mm512_packs_epi32(pairs[0], pairs[1]), ones)
+            } else {
+                let first = _mm512_add_epi32(_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
+                let last = _mm512_add_epi32(_mm512_unpacklo_epi32(c, d), _mm512_unpackhi_epi32(c, d));
+                _mm512_add_epi32(_mm512_unpacklo_epi64(first, last), _mm512_unpackhi_epi64(first, last))
+            })
+        }
 
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }

@@ -31,6 +31,15 @@ pub const MAX_LANES: usize = 16;
 /// The vectors of rows that [`Simd::dot_block`] takes side by side.
 pub const PANELS: usize = 2;
 
+/// How large a format's codes can be, which decides how narrow their sums may be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Codes {
+    /// Below 16.
+    Nibbles,
+    /// Of eight bits, signed if [`Simd::SIGNED_BYTES`].
+    Bytes,
+}
+
 /// Proof that the CPU has an instruction set. Unsafe methods need only that their pointer is
 /// valid for the bytes that they describe; none needs alignment.
 pub trait Simd: Copy {
@@ -52,17 +61,16 @@ pub trait Simd: Copy {
     /// `a * b + c`.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     fn sum(self, values: Self::Floats) -> f32;
-    fn to_bits(self, values: Self::Floats) -> Self::Bytes;
     unsafe fn load(self, float: Float, from: *const u8) -> Self::Floats;
     unsafe fn store(self, to: *mut f32, values: Self::Floats);
 
     /// Fills quad `q` with `from[q]`.
     unsafe fn spread_blocks(self, from: *const f32) -> Self::Floats;
-    /// Fills quad `q` with value `q / 2` of an array.
-    unsafe fn spread_groups(self, float: Float, from: *const u8) -> Self::Floats;
-    /// Fills quad `q` with the f16 that begins record `q`. Records are of 18 or 34 bytes,
-    /// and may be read whole.
-    unsafe fn spread_halves(self, from: *const u8, record: usize) -> Self::Floats;
+    /// Stores quad `q` at `to + q * stride`.
+    unsafe fn store_quads(self, to: *mut u8, stride: usize, values: Self::Floats);
+    fn sum_quads(self, values: Self::Floats) -> [f32; 4];
+    /// The float in the low bytes of each lane.
+    fn widen(self, float: Float, words: Self::Bytes) -> Self::Floats;
 
     fn zero(self) -> Self::Bytes;
     unsafe fn load_bytes(self, from: *const u8) -> Self::Bytes;
@@ -71,6 +79,9 @@ pub trait Simd: Copy {
     unsafe fn splat_bytes(self, from: *const u8) -> Self::Bytes;
     /// Loads quad `q` from `from + q * stride`.
     unsafe fn load_quads(self, from: *const u8, stride: usize) -> Self::Bytes;
+    /// Fills lane `r` of quad `q` from `rows[r] + start + quads[q]`. `quads` rises from zero,
+    /// and 64 bytes may be read from each place.
+    unsafe fn gather(self, rows: [*const u8; 4], start: usize, quads: [usize; 4]) -> Self::Bytes;
     /// The low and the high halves of each byte.
     fn nibbles(self, bytes: Self::Bytes) -> [Self::Bytes; 2];
     /// Converts between signed bytes and the same plus 128.
@@ -78,16 +89,18 @@ pub trait Simd: Copy {
     /// Transposes the lanes of the first [`Self::LANES`] vectors.
     fn transpose(self, rows: &mut [Self::Bytes; MAX_LANES]);
 
-    /// Adds to each lane the products of its four codes with four signed inputs. Codes have
-    /// eight bits if `wide`, and else four. A total may take up to eight such steps.
+    /// Adds to each lane the products of its four codes with four signed inputs. A total may
+    /// take up to eight such steps.
     fn dot(
         self,
-        wide: bool,
+        size: Codes,
         total: Self::Bytes,
         codes: Self::Bytes,
         inputs: Self::Bytes,
     ) -> Self::Bytes;
-    fn finish_dot(self, wide: bool, total: Self::Bytes) -> Self::Floats;
+    fn finish_dot(self, size: Codes, total: Self::Bytes) -> Self::Floats;
+    /// Puts the sum of a quad of `totals[r]`, which took two steps at most, in that quad's lane `r`.
+    fn fold_dots(self, size: Codes, totals: [Self::Bytes; 4]) -> Self::Floats;
 
     /// Puts two consecutive steps of four codes a lane as [`Self::dot_block`] wants them.
     #[inline(always)]
@@ -100,7 +113,7 @@ pub trait Simd: Copy {
     #[inline(always)]
     unsafe fn dot_block<const INPUTS: usize>(
         self,
-        wide: bool,
+        size: Codes,
         codes: *const u8,
         inputs: [*const u8; INPUTS],
     ) -> [[Self::Bytes; PANELS]; INPUTS] {
@@ -112,7 +125,7 @@ pub trait Simd: Copy {
                     let values = self.splat_bytes(input.add(4 * $step));
                     for (panel, total) in totals.iter_mut().enumerate() {
                         let codes = codes.add(($step * PANELS + panel) * 4 * Self::LANES);
-                        *total = self.dot(wide, *total, self.load_bytes(codes), values);
+                        *total = self.dot(size, *total, self.load_bytes(codes), values);
                     }
                 }
             )*};

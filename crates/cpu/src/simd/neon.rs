@@ -5,7 +5,7 @@ use std::arch::{asm, is_aarch64_feature_detected};
 
 use siskin_model::Float;
 
-use super::{MAX_LANES, PANELS, Simd};
+use super::{Codes, MAX_LANES, PANELS, Simd};
 
 /// `DOT` allows `sdot`, and `MATRIX` allows `smmla`.
 #[derive(Clone, Copy, Debug)]
@@ -54,7 +54,7 @@ impl<const DOT: bool, const MATRIX: bool> Neon<DOT, MATRIX> {
                 )
             } else {
                 let lane = vdupq_laneq_s32::<LANE>(vreinterpretq_s32_s8(inputs));
-                self.dot(true, total, codes, vreinterpretq_s8_s32(lane))
+                self.dot(Codes::Bytes, total, codes, vreinterpretq_s8_s32(lane))
             }
         }
     }
@@ -76,7 +76,7 @@ impl<const DOT: bool, const MATRIX: bool> Neon<DOT, MATRIX> {
             let (a, b) = (vreinterpretq_s64_s8(pair[0]), vreinterpretq_s64_s8(pair[1]));
             [vreinterpretq_s8_s64(vzip1q_s64(a, b)), vreinterpretq_s8_s64(vzip2q_s64(a, b))]
         }
-        fn widen(float: Float, words: uint16x4_t) -> float32x4_t {
+        fn widen_halves(float: Float, words: uint16x4_t) -> float32x4_t {
             if float == Float::BF16 {
                 return vreinterpretq_f32_u32(vshll_n_u16::<16>(words));
             }
@@ -101,9 +101,10 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
         fn mul_add(a: float32x4_t, b: float32x4_t, c: float32x4_t) -> float32x4_t { vfmaq_f32(c, a, b) }
         fn sum(values: float32x4_t) -> f32 { vaddvq_f32(values) }
-        fn to_bits(values: float32x4_t) -> int8x16_t { vreinterpretq_s8_f32(values) }
         @unsafe fn store(to: *mut f32, values: float32x4_t) { vst1q_f32(to, values) }
         @unsafe fn spread_blocks(from: *const f32) -> float32x4_t { vdupq_n_f32(from.read_unaligned()) }
+        @unsafe fn store_quads(to: *mut u8, _stride: usize, values: float32x4_t) { vst1q_f32(to.cast(), values) }
+        fn sum_quads(values: float32x4_t) -> [f32; 4] { bytemuck::cast(values) }
 
         fn zero() -> int8x16_t { vdupq_n_s8(0) }
         @unsafe fn load_bytes(from: *const u8) -> int8x16_t { vld1q_s8(from.cast()) }
@@ -112,12 +113,15 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
             vreinterpretq_s8_s32(vdupq_n_s32(from.cast::<i32>().read_unaligned()))
         }
         @unsafe fn load_quads(from: *const u8, _stride: usize) -> int8x16_t { vld1q_s8(from.cast()) }
+        @unsafe fn gather(rows: [*const u8; 4], start: usize, _quads: [usize; 4]) -> int8x16_t {
+            bytemuck::cast(rows.map(|row| row.add(start).cast::<u32>().read_unaligned()))
+        }
         fn nibbles(bytes: int8x16_t) -> [int8x16_t; 2] {
             [vandq_s8(bytes, vdupq_n_s8(15)), vreinterpretq_s8_u8(vshrq_n_u8::<4>(vreinterpretq_u8_s8(bytes)))]
         }
         fn flip_sign(bytes: int8x16_t) -> int8x16_t { veorq_s8(bytes, vdupq_n_s8(-128)) }
 
-        fn dot(_wide: bool, total: int8x16_t, codes: int8x16_t, inputs: int8x16_t) -> int8x16_t {
+        fn dot(_size: Codes, total: int8x16_t, codes: int8x16_t, inputs: int8x16_t) -> int8x16_t {
             if DOT {
                 return accumulate!("dotprod", "sdot {:v}.4s, {:v}.16b, {:v}.16b", total, codes, inputs);
             }
@@ -125,7 +129,11 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
             let pairs = vpaddq_s16(vmull_s8(vget_low_s8(codes), vget_low_s8(inputs)), vmull_high_s8(codes, inputs));
             vreinterpretq_s8_s32(vpadalq_s16(vreinterpretq_s32_s8(total), pairs))
         }
-        fn finish_dot(_wide: bool, total: int8x16_t) -> float32x4_t { vcvtq_f32_s32(vreinterpretq_s32_s8(total)) }
+        fn finish_dot(_size: Codes, total: int8x16_t) -> float32x4_t { vcvtq_f32_s32(vreinterpretq_s32_s8(total)) }
+        fn fold_dots(_size: Codes, totals: [int8x16_t; 4]) -> float32x4_t {
+            let [a, b, c, d] = bytemuck::cast(totals);
+            vcvtq_f32_s32(vpaddq_s32(vpaddq_s32(a, b), vpaddq_s32(c, d)))
+        }
 
         fn prefetch(address: *const u8) {
             asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
@@ -138,26 +146,18 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         unsafe {
             match float {
                 Float::F32 => vreinterpretq_f32_u8(vld1q_u8(from)),
-                _ => self.widen(float, vreinterpret_u16_u8(vld1_u8(from))),
+                _ => self.widen_halves(float, vreinterpret_u16_u8(vld1_u8(from))),
             }
         }
     }
 
     #[inline(always)]
-    unsafe fn spread_groups(self, float: Float, from: *const u8) -> float32x4_t {
-        // SAFETY: the caller has a value there.
-        unsafe {
-            match float {
-                Float::F32 => self.spread_blocks(from.cast()),
-                _ => self.widen(float, vdup_n_u16(from.cast::<u16>().read_unaligned())),
-            }
+    fn widen(self, float: Float, words: int8x16_t) -> float32x4_t {
+        match float {
+            Float::F32 => bytemuck::cast(words),
+            // SAFETY: `detect` found NEON.
+            _ => self.widen_halves(float, unsafe { vmovn_u32(bytemuck::cast(words)) }),
         }
-    }
-
-    #[inline(always)]
-    unsafe fn spread_halves(self, from: *const u8, _record: usize) -> float32x4_t {
-        // SAFETY: the caller has a record there.
-        unsafe { self.spread_groups(Float::F16, from) }
     }
 
     #[inline(always)]
@@ -177,7 +177,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
     #[inline(always)]
     unsafe fn dot_block<const INPUTS: usize>(
         self,
-        _wide: bool,
+        _size: Codes,
         codes: *const u8,
         inputs: [*const u8; INPUTS],
     ) -> [[int8x16_t; PANELS]; INPUTS] {
