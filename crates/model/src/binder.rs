@@ -249,7 +249,8 @@ impl<'a> Binder<'a> {
         let tensor = self.checkpoint.tensors.get(name);
         let tensor = tensor.ok_or_else(|| self.damaged(format!("the model lacks `{name}`")))?;
         if self.used.insert(name.into()) {
-            self.storage.usage.push(Usage { tensor: name.into(), role });
+            let quantizable = !matches!(role, Role::Vector | Role::Router);
+            self.storage.usage.push(Usage { tensor: name.into(), role, quantizable });
         }
         Ok(tensor)
     }

@@ -100,7 +100,7 @@ impl<R: Read> Parser<R> {
         }
         let mut shape = (0..rank).map(|_| self.u64()).collect::<Result<Vec<_>>>()?;
         shape.reverse();
-        let dtype = ggml_type(self.u32()?);
+        let dtype = DType::from_ggml(self.u32()?);
         Ok((name, Tensor { dtype, shape, file: 0, offset: self.u64()?, stride: None }))
     }
 
@@ -190,34 +190,4 @@ impl<R: Read> Parser<R> {
         }
         self.reader.read_exact(bytes).map_err(|error| Error::io(&self.file, error))
     }
-}
-
-fn ggml_type(id: u32) -> DType {
-    let name = match id {
-        0 => return DType::F32,
-        1 => return DType::F16,
-        2 => return DType::Q4_0,
-        8 => return DType::Q8_0,
-        30 => return DType::BF16,
-        3 => "Q4_1",
-        6 => "Q5_0",
-        7 => "Q5_1",
-        10 => "Q2_K",
-        11 => "Q3_K",
-        12 => "Q4_K",
-        13 => "Q5_K",
-        14 => "Q6_K",
-        16 => "IQ2_XXS",
-        17 => "IQ2_XS",
-        18 => "IQ3_XXS",
-        19 => "IQ1_S",
-        20 => "IQ4_NL",
-        21 => "IQ3_S",
-        22 => "IQ2_S",
-        23 => "IQ4_XS",
-        29 => "IQ1_M",
-        39 => "MXFP4",
-        _ => return DType::Other(format!("ggml type {id}")),
-    };
-    DType::Other(name.into())
 }

@@ -38,6 +38,17 @@ pub struct Spec {
     pub stop_markers: &'static [&'static str],
     /// Whether a raw prompt needs the start token, whatever the model's files say.
     pub needs_start_token: bool,
+    pub reasoning: Reasoning,
+}
+
+/// How a model sets its reasoning apart from its answer. A vocabulary without the markers has none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reasoning {
+    None,
+    /// Between these two. The prompt may already have opened it.
+    Between(&'static str, &'static str),
+    /// gpt-oss's messages, each on a channel.
+    Harmony,
 }
 
 /// Consecutive rows of the embedding or the head, which are too large to be one unit.

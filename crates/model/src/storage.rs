@@ -18,6 +18,8 @@ pub struct Storage {
 pub struct Usage {
     pub tensor: String,
     pub role: Role,
+    /// Whether this is a row-major matrix, or a stack of them, that an install may round.
+    pub quantizable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +31,12 @@ pub enum Role {
     /// One slice of the outermost dimension for each expert of the layer.
     Experts {
         layer: usize,
+    },
+    /// One expert's own tensor, called `PREFIX.experts.N.REST`. Families also read the stack of
+    /// all of them, called `PREFIX.experts.REST`.
+    Expert {
+        layer: usize,
+        expert: usize,
     },
 }
 

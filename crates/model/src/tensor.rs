@@ -20,6 +20,36 @@ pub enum DType {
 }
 
 impl DType {
+    pub(crate) fn from_ggml(id: u32) -> DType {
+        let name = match id {
+            0 => return DType::F32,
+            1 => return DType::F16,
+            2 => return DType::Q4_0,
+            8 => return DType::Q8_0,
+            30 => return DType::BF16,
+            3 => "Q4_1",
+            6 => "Q5_0",
+            7 => "Q5_1",
+            10 => "Q2_K",
+            11 => "Q3_K",
+            12 => "Q4_K",
+            13 => "Q5_K",
+            14 => "Q6_K",
+            16 => "IQ2_XXS",
+            17 => "IQ2_XS",
+            18 => "IQ3_XXS",
+            19 => "IQ1_S",
+            20 => "IQ4_NL",
+            21 => "IQ3_S",
+            22 => "IQ2_S",
+            23 => "IQ4_XS",
+            29 => "IQ1_M",
+            39 => "MXFP4",
+            _ => return DType::Other(format!("ggml type {id}")),
+        };
+        DType::Other(name.into())
+    }
+
     pub fn float(&self) -> Option<Float> {
         match self.format()? {
             Format::Float(float) => Some(float),

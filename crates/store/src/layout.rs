@@ -31,7 +31,7 @@ impl Layout {
     /// of its layer's stacked tensors.
     pub fn new(checkpoint: &Checkpoint, usage: &[Usage], bits: Option<usize>) -> Self {
         let mut layers: BTreeMap<Option<usize>, Vec<Move>> = BTreeMap::new();
-        for Usage { tensor, role } in usage {
+        for Usage { tensor, role, .. } in usage {
             let layer = if let Role::Experts { layer } = role { Some(*layer) } else { None };
             layers.entry(layer).or_default().push(Move::new(
                 tensor,

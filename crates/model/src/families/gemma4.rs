@@ -168,6 +168,7 @@ pub fn spec(checkpoint: &Checkpoint, binder: &mut Binder) -> Result<Spec> {
         head,
         stop_markers: &["<eos>", "<turn|>", "<|tool_response>"],
         needs_start_token: true,
+        reasoning: Reasoning::Between("<|channel>thought\n", "<channel|>"),
     })
 }
 

@@ -112,6 +112,7 @@ pub fn spec(checkpoint: &Checkpoint, binder: &mut Binder) -> Result<Spec> {
         head,
         stop_markers: &[],
         needs_start_token: false,
+        reasoning: Reasoning::None,
     })
 }
 
