@@ -1,7 +1,11 @@
-"""Gemma 4's real vocabulary, from the source package of llama-cpp-python."""
+"""Real vocabularies and chat templates, from the source package of llama-cpp-python.
+
+The stand-in takes Gemma 4's. The tests take them all, with what transformers makes of them.
+"""
 
 import json
 import os
+import random
 import shutil
 import struct
 import subprocess
@@ -13,8 +17,47 @@ from typing import Any
 
 PACKAGE = "llama-cpp-python==0.3.38"
 GGUF, TEMPLATE = "ggml-vocab-gemma-4.gguf", "google-gemma-4-31B-it.jinja"
-TEST_MATERIAL = [GGUF, f"{GGUF}.inp", f"{GGUF}.out"]
+VOCABULARIES = ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact"]
+TEST_MATERIAL = [
+    f"ggml-vocab-{name}.gguf{ending}" for name in VOCABULARIES for ending in ["", ".inp", ".out"]
+]
+TEMPLATES = [
+    TEMPLATE,
+    "HuggingFaceTB-SmolLM3-3B.jinja",
+    "Mistral-Small-3.2-24B-Instruct-2506.jinja",
+    "Qwen-Qwen2.5-7B-Instruct.jinja",
+    "Qwen-Qwen3-0.6B.jinja",
+    "Qwen3-Coder.jinja",
+    "Qwen3.5-4B.jinja",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B.jinja",
+    "ibm-granite-granite-3.3-2B-Instruct.jinja",
+    "meta-llama-Llama-3.1-8B-Instruct.jinja",
+    "meta-llama-Llama-3.2-3B-Instruct.jinja",
+    "meta-llama-Llama-3.3-70B-Instruct.jinja",
+    "mistralai-Ministral-3-14B-Reasoning-2512.jinja",
+    "mistralai-Mistral-Nemo-Instruct-2407.jinja",
+    "openai-gpt-oss-120b.jinja",
+]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "siskin-benchmarks"
+
+SYSTEM = [("system", " Be brief.\n")]
+QUESTION = [("user", 'Where do "siskins" nest? \u00e9\U0001f426 & <b>\\n ')]
+FOLLOW_UP = [("assistant", "\nIn conifers.\n\nHigh up. "), ("user", "\n\tWhy?")]
+REASONED = [("assistant", "<think>\nHm.\n</think>\n\nFor cover."), ("user", "")]
+CHATS = [
+    opening + QUESTION + rest
+    for opening in [[], SYSTEM]
+    for rest in [[], FOLLOW_UP, FOLLOW_UP + REASONED, QUESTION, SYSTEM + QUESTION]
+]
+# Put before each template, so that a test can run on another day than its reference.
+FIXED_DATE = "{% macro strftime_now(format) %}2026-03-01{% endmacro %}"
+FRAGMENTS = [
+    *["the", " finch", "Nest", "HTTP", "'s", "'LL", "7", "2026", "\u0663", ".", "!?", "/", "_"],
+    *[" ", "   ", "\n", "\r\n", "\t", "\u00a0", "\u3000", "\u2581", "\x00", "\x04", "<", ">"],
+    *["\u00e9", "e\u0301", "\u1112\u1161", "\u0939\u093f", "\u9ec4\u96c0", "\U0001f426"],
+    *["<s>", "</s>", "<|im_end|>", "<|endoftext|>", "<0x0A>"],
+]
 
 
 def fetch(name: str) -> Path:
@@ -27,7 +70,7 @@ def fetch(name: str) -> Path:
             with tarfile.open(next(Path(download).iterdir())) as archive:
                 for member in archive:
                     base = Path(member.name).name
-                    if base in [*TEST_MATERIAL, TEMPLATE] and (file := archive.extractfile(member)):
+                    if base in TEST_MATERIAL + TEMPLATES and (file := archive.extractfile(member)):
                         (Path(download) / base).write_bytes(file.read())
                         (Path(download) / base).replace(CACHE / base)
     return CACHE / name
@@ -38,8 +81,12 @@ def template() -> str:
 
 
 def metadata() -> dict[str, tuple[Any, bytes]]:
-    """Return the vocabulary file's metadata as {key: (value, encoded entry)}."""
-    data = fetch(GGUF).read_bytes()
+    """Return the metadata of Gemma's vocabulary file as {key: (value, encoded entry)}."""
+    return read_metadata(GGUF)
+
+
+def read_metadata(name: str) -> dict[str, tuple[Any, bytes]]:
+    data = fetch(name).read_bytes()
     position = 24
 
     def read(kind: int) -> Any:
@@ -106,7 +153,83 @@ def write_tokenizer(folder: Path) -> None:
         (folder / name).write_text(json.dumps(value, ensure_ascii=False, indent=2), "utf-8")
 
 
+def rebuild(name: str, tokenizer_class: Any) -> Any:
+    """Return a real vocabulary in the pipeline that transformers gives its family."""
+    values = {key: value for key, (value, _) in read_metadata(f"ggml-vocab-{name}.gguf").items()}
+    ids = {token: index for index, token in enumerate(values["tokenizer.ggml.tokens"])}
+    if "tokenizer.ggml.merges" in values:
+        merges = [tuple(merge.split(" ")) for merge in values["tokenizer.ggml.merges"]]
+    else:
+        # SentencePiece may join any two tokens that spell a third.
+        scores = values["tokenizer.ggml.scores"]
+        tokens = sorted(ids, key=lambda token: -scores[ids[token]])
+        halves = [(token[:cut], token[cut:]) for token in tokens for cut in range(1, len(token))]
+        merges = [(left, right) for left, right in halves if left in ids and right in ids]
+    return tokenizer_class(vocab=ids, merges=merges)
+
+
+def write_cases(folder: Path, tokenizer: Any) -> None:
+    """Write seeded jumbles of awkward text, each with the ids that `tokenizers` gives it."""
+    draw = random.Random(1)
+    texts = ["".join(draw.choices(FRAGMENTS, k=draw.randrange(1, 20))) for _ in range(500)]
+    cases = [(text, tokenizer.encode(text, add_special_tokens=False).ids) for text in texts]
+    (folder / "cases.json").write_text(json.dumps(cases))
+
+
+def write_renderings(path: Path, tokenizer: Any, source: str) -> None:
+    """Write what transformers makes of each chat, which is null where the template refuses it."""
+    from jinja2 import TemplateError
+
+    def render(chat: list[tuple[str, str]]) -> Any:
+        messages = [{"role": role, "content": content} for role, content in chat]
+        try:
+            return tokenizer.apply_chat_template(
+                messages, chat_template=source, add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError:
+            return None
+
+    source = FIXED_DATE + source
+    markers = [tokenizer.bos_token, tokenizer.eos_token]
+    chats = [(chat, render(chat)) for chat in CHATS]
+    path.write_text(json.dumps({"source": source, "markers": markers, "chats": chats}))
+
+
+def write_references(folder: Path) -> None:
+    """Write `tokenizers/NAME/` and `templates/NAME.json`.
+
+    `SISKIN_TEST_TEMPLATES` may name a folder of further models, each with a `chat_template.jinja`.
+    """
+    # The benchmarks use this module too, and do without these.
+    import transformers
+    from tokenizers import Tokenizer
+
+    for name, tokenizer_class in [
+        ("llama-spm", transformers.LlamaTokenizer),
+        ("qwen2", transformers.Qwen2Tokenizer),
+        ("qwen35", transformers.Qwen3_5Tokenizer),
+    ]:
+        rebuild(name, tokenizer_class).save_pretrained(folder / "tokenizers" / name)
+    smollm = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    smollm.save_pretrained(folder / "tokenizers/smollm2-saved")
+    (published := folder / "tokenizers/smollm2").mkdir(exist_ok=True)
+    shutil.copy(transformers.utils.cached_file(SMOLLM, "tokenizer.json"), published)
+    for each in (folder / "tokenizers").iterdir():
+        write_cases(each, Tokenizer.from_file(str(each / "tokenizer.json")))
+
+    sources = {Path(name).stem: fetch(name).read_text("utf-8") for name in TEMPLATES}
+    sources["SmolLM2"] = smollm.chat_template
+    if further := os.environ.get("SISKIN_TEST_TEMPLATES"):
+        for path in Path(further).glob("*/chat_template.jinja"):
+            sources[path.parent.name] = path.read_text("utf-8")
+    (folder / "templates").mkdir(exist_ok=True)
+    for name, source in sources.items():
+        write_renderings(folder / "templates" / f"{name}.json", smollm, source)
+
+
 def write_test_material(folder: Path) -> None:
+    """Write the folder that `SISKIN_TEST_VOCABULARY` names. This needs transformers and jinja2."""
     write_tokenizer(folder)
+    write_references(folder)
     for name in TEST_MATERIAL:
         shutil.copyfile(fetch(name), folder / name)

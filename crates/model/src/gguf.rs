@@ -11,8 +11,12 @@ use crate::{Config, DType, Error, Folder, Result, Strings, Tensor};
 
 const MAX_HEADER: u64 = 64 << 20;
 const MAX_STRING: u64 = 1 << 20;
+/// Of a key or a tensor. Errors quote these, so damage must not make one of half the file.
+const MAX_NAME: u64 = 1 << 8;
 /// Of metadata entries, and of tensors.
 const MAX_ENTRIES: u64 = 1 << 16;
+/// In one array. The longest in use are the half a million merges of Gemma's vocabulary.
+const MAX_ITEMS: u64 = 1 << 21;
 /// Numbers kept from all arrays together. Longer arrays are the vocabulary's, or unused.
 const MAX_LISTED: u64 = 1 << 15;
 
@@ -35,6 +39,8 @@ pub struct Vocabulary {
     pub merges: Strings,
     /// llama.cpp's token types.
     pub kinds: Vec<u8>,
+    /// What SentencePiece has in place of merges: the token with the highest is made first.
+    pub scores: Vec<f32>,
 }
 
 pub fn read(folder: &dyn Folder, name: &str) -> Result<Header> {
@@ -73,7 +79,7 @@ impl<R: Read> Parser<R> {
 
         let (mut values, mut vocabulary) = (Map::new(), Vocabulary::default());
         for _ in 0..entry_count {
-            let key = self.string()?;
+            let key = self.string(MAX_NAME)?;
             let value = match self.u32()? {
                 ARRAY => self.array(&key, &mut vocabulary)?,
                 kind => self.scalar(kind)?,
@@ -93,7 +99,7 @@ impl<R: Read> Parser<R> {
     }
 
     fn tensor(&mut self) -> Result<(String, Tensor)> {
-        let name = self.string()?;
+        let name = self.string(MAX_NAME)?;
         let rank = self.u32()?;
         if rank > 4 {
             return Err(Error::damaged(&self.file, format!("`{name}` has {rank} dimensions")));
@@ -106,12 +112,12 @@ impl<R: Read> Parser<R> {
 
     fn array(&mut self, key: &str, vocabulary: &mut Vocabulary) -> Result<Value> {
         let kind = self.u32()?;
-        let count = self.count("array items", MAX_HEADER)?;
+        let count = self.count("array items", MAX_ITEMS)?;
         let keep = kind != STRING && self.listed + count <= MAX_LISTED;
         let (mut items, mut string) = (Vec::new(), Vec::new());
         for _ in 0..count {
             if kind == STRING {
-                self.raw_string(&mut string)?;
+                self.raw_string(&mut string, MAX_STRING)?;
                 match key {
                     "tokenizer.ggml.tokens" => vocabulary.tokens.push(&string),
                     "tokenizer.ggml.merges" => vocabulary.merges.push(&string),
@@ -120,10 +126,15 @@ impl<R: Read> Parser<R> {
                 continue;
             }
             let item = self.scalar(kind)?;
-            if key == "tokenizer.ggml.token_type" {
-                vocabulary.kinds.push(item.as_u64().unwrap_or(0) as u8);
-            } else if keep && !key.starts_with("tokenizer.") {
-                items.push(item);
+            match key {
+                "tokenizer.ggml.token_type" => {
+                    vocabulary.kinds.push(item.as_u64().unwrap_or(0) as u8)
+                }
+                "tokenizer.ggml.scores" => {
+                    vocabulary.scores.push(item.as_f64().map_or(f32::MIN, |score| score as f32))
+                }
+                _ if keep && !key.starts_with("tokenizer.") => items.push(item),
+                _ => {}
             }
         }
         self.listed += items.len() as u64;
@@ -140,7 +151,7 @@ impl<R: Read> Parser<R> {
             5 => i32::from_le_bytes(self.bytes()?).into(),
             6 => f32::from_le_bytes(self.bytes()?).into(),
             7 => (self.bytes()? != [0]).into(),
-            STRING => self.string()?.into(),
+            STRING => self.string(MAX_STRING)?.into(),
             10 => self.u64()?.into(),
             11 => i64::from_le_bytes(self.bytes()?).into(),
             12 => f64::from_le_bytes(self.bytes()?).into(),
@@ -148,26 +159,29 @@ impl<R: Read> Parser<R> {
         })
     }
 
-    fn string(&mut self) -> Result<String> {
+    fn string(&mut self, limit: u64) -> Result<String> {
         let mut bytes = Vec::new();
-        self.raw_string(&mut bytes)?;
+        self.raw_string(&mut bytes, limit)?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    fn raw_string(&mut self, bytes: &mut Vec<u8>) -> Result<()> {
-        bytes.resize(self.count("bytes in a string", MAX_STRING)? as usize, 0);
+    fn raw_string(&mut self, bytes: &mut Vec<u8>, limit: u64) -> Result<()> {
+        bytes.resize(self.count("bytes in a string", limit)? as usize, 0);
         self.fill(bytes)
     }
 
     fn count(&mut self, what: &str, limit: u64) -> Result<u64> {
-        match self.u64()? {
-            count if count <= limit => Ok(count),
-            count => {
-                let problem =
-                    format!("its header claims {count} {what}, over the limit of {limit}");
-                Err(Error::damaged(&self.file, problem))
+        let problem = match self.u64()? {
+            count if count > limit => {
+                format!("its header claims {count} {what}, over the limit of {limit}")
             }
-        }
+            // Each takes a byte at least.
+            count if self.position + count > self.size => {
+                format!("it is truncated, with no room for the {count} {what} of its header")
+            }
+            count => return Ok(count),
+        };
+        Err(Error::damaged(&self.file, problem))
     }
 
     fn u32(&mut self) -> Result<u32> {

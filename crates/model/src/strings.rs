@@ -33,6 +33,11 @@ impl Strings {
         self.ends.is_empty()
     }
 
+    pub fn shrink_to_fit(&mut self) {
+        self.bytes.shrink_to_fit();
+        self.ends.shrink_to_fit();
+    }
+
     pub fn heap_bytes(&self) -> usize {
         self.bytes.len() + size_of_val(self.ends.as_slice())
     }

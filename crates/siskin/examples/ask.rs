@@ -27,10 +27,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     options.max_tokens = Some(200);
     let chat = [Message::new("user", question)];
     let answer = model.generate(Prompt::Chat(&chat), &options, |event| {
-        if let Event::Text(text) = event {
-            print!("{text}");
-            let _ = stdout().flush();
+        match event {
+            Event::Reasoning(text) => eprint!("{text}"),
+            Event::Text(text) => print!("{text}"),
+            _ => {}
         }
+        let _ = stdout().flush();
         ControlFlow::Continue(())
     })?;
     println!(

@@ -2,7 +2,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use siskin_engine::{Phase, Sampler, Sampling};
-use siskin_text::{SamplingDefaults, Text, TextStream, Turn};
+use siskin_text::{Piece, Reply, SamplingDefaults, Text, Turn};
 
 use crate::error::Internal;
 use crate::{Error, ErrorKind, Model, Result};
@@ -30,7 +30,8 @@ impl Message {
 pub enum Prompt<'a> {
     /// A conversation, which goes through the model's chat template.
     Chat(&'a [Message]),
-    /// Text that is taken as it is, control tokens included.
+    /// Text that is taken as it is, control tokens included. What follows it is not split into
+    /// reasoning and answer.
     Raw(&'a str),
 }
 
@@ -41,7 +42,7 @@ pub enum Prompt<'a> {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GenerateOptions {
-    /// By default, until the model stops or the context is full.
+    /// Counts the reasoning too. By default, until the model stops or the context is full.
     pub max_tokens: Option<usize>,
     /// Zero is greedy. So is a model that asks for nothing else, unless a filter is set.
     pub temperature: Option<f32>,
@@ -55,7 +56,7 @@ pub struct GenerateOptions {
     pub repeat_penalty: Option<f32>,
     /// Makes the draws repeatable.
     pub seed: Option<u64>,
-    /// The answer ends before the first of these.
+    /// The answer ends before the first of these. They are not looked for in the reasoning.
     pub stop: Vec<String>,
 }
 
@@ -109,6 +110,8 @@ pub enum Event<'a> {
         /// The tokens that were not already in the KV cache.
         total: usize,
     },
+    /// More of what the model thinks before it answers, in whole characters.
+    Reasoning(&'a str),
     /// More of the answer, in whole characters.
     Text(&'a str),
 }
@@ -133,8 +136,10 @@ pub enum Finish {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Completion {
-    /// All the [`Event::Text`]s, joined.
+    /// All the [`Event::Text`]s, joined. This alone goes back into a conversation.
     pub text: String,
+    /// All the [`Event::Reasoning`]s, joined. Empty for a model that does not reason.
+    pub reasoning: String,
     /// Why it ended.
     pub finish: Finish,
     /// The tokens in the prompt.
@@ -174,6 +179,7 @@ impl Model {
         let prefilled = self.runner.statistics();
         let mut completion = Completion {
             text: String::new(),
+            reasoning: String::new(),
             finish: Finish::Cancelled,
             prompt_tokens: tokens.len(),
             cached_tokens,
@@ -185,7 +191,11 @@ impl Model {
         };
         if let Some(row) = row {
             let text = self.text.clone()?;
-            Answer::new(&text, options, tokens, &mut completion).decode(
+            let reply = match prompt {
+                Prompt::Chat(_) => Reply::to_chat(&text, &tokens, &options.stop),
+                Prompt::Raw(_) => Reply::to_raw(&text, &options.stop),
+            };
+            Answer::new(&text, reply, options, tokens, &mut completion).decode(
                 self,
                 row,
                 &mut on_event,
@@ -223,7 +233,7 @@ impl Model {
 struct Answer<'a> {
     text: &'a Text,
     sampler: Sampler,
-    stream: TextStream,
+    reply: Reply<'a>,
     max_tokens: usize,
     /// The prompt's, and the answer's so far.
     tokens: Vec<u32>,
@@ -233,6 +243,7 @@ struct Answer<'a> {
 impl<'a> Answer<'a> {
     fn new(
         text: &'a Text,
+        reply: Reply<'a>,
         options: &GenerateOptions,
         tokens: Vec<u32>,
         completion: &'a mut Completion,
@@ -241,7 +252,7 @@ impl<'a> Answer<'a> {
         Self {
             text,
             sampler: Sampler::new(options.sampling(text.sampling), seed),
-            stream: TextStream::new(&options.stop),
+            reply,
             max_tokens: options.max_tokens.unwrap_or(usize::MAX),
             tokens,
             completion,
@@ -254,9 +265,16 @@ impl<'a> Answer<'a> {
         mut row: u32,
         on_event: &mut impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<()> {
-        let mut emit = |completion: &mut Completion, piece: String| {
-            completion.text += &piece;
-            if piece.is_empty() { ControlFlow::Continue(()) } else { on_event(Event::Text(&piece)) }
+        let mut emit = |completion: &mut Completion, Piece { reasoning, answer }| {
+            if !reasoning.is_empty() {
+                completion.reasoning += &reasoning;
+                on_event(Event::Reasoning(&reasoning))?;
+            }
+            if !answer.is_empty() {
+                completion.text += &answer;
+                on_event(Event::Text(&answer))?;
+            }
+            ControlFlow::Continue(())
         };
         self.completion.finish = loop {
             let (start, generated) = (Instant::now(), self.completion.generated_tokens);
@@ -278,16 +296,14 @@ impl<'a> Answer<'a> {
 
             if self.text.stop_tokens.contains(&token) {
                 break Finish::EndOfTurn;
-            } else if emit(self.completion, self.stream.push(&self.text.tokenizer.bytes(token)))
-                .is_break()
-            {
+            } else if emit(self.completion, self.reply.push(token)).is_break() {
                 self.completion.finish = Finish::Cancelled;
                 return Ok(());
-            } else if self.stream.stopped() {
+            } else if self.reply.stopped() {
                 break Finish::StopString;
             }
         };
-        let _ = emit(self.completion, self.stream.finish());
+        let _ = emit(self.completion, self.reply.finish());
         Ok(())
     }
 }

@@ -1,14 +1,18 @@
-//! Between text and tokens: the tokenizer, the chat template, and streaming.
+//! Between text and tokens: the tokenizer, the chat template, and the reply as it streams.
 
 mod defaults;
+mod reasoning;
+mod reply;
 mod stream;
 mod template;
 mod tokenizer;
 
-use siskin_model::{Checkpoint, Config, Folder, Spec};
+use siskin_model::{Checkpoint, Config, Folder, Reasoning, Spec};
+
+use crate::reasoning::Harmony;
 
 pub use defaults::SamplingDefaults;
-pub use stream::TextStream;
+pub use reply::{Piece, Reply};
 pub use template::Template;
 pub use tokenizer::Tokenizer;
 
@@ -44,6 +48,7 @@ pub struct Text {
     /// Begins a raw prompt.
     pub start_token: Option<u32>,
     pub stop_tokens: Vec<u32>,
+    pub reasoning: Reasoning,
     pub sampling: SamplingDefaults,
 }
 
@@ -55,6 +60,11 @@ impl Text {
         };
         text.stop_tokens
             .extend(spec.stop_markers.iter().filter_map(|&marker| text.tokenizer.id(marker)));
+        if spec.reasoning == Reasoning::Harmony {
+            // Some files call it the end of a turn, which would stop before the answer.
+            let end = text.tokenizer.id(Harmony::END);
+            text.stop_tokens.retain(|&token| Some(token) != end);
+        }
         Ok(text)
     }
 
@@ -63,10 +73,12 @@ impl Text {
         vocabulary: siskin_model::gguf::Vocabulary,
         spec: &Spec,
     ) -> Result<Self> {
-        let tokenizer = Tokenizer::from_gguf(config, vocabulary)?;
+        let (tokenizer, adds_start) = Tokenizer::from_gguf(config, vocabulary)?;
         let id = |name: &str| config.optional::<u32>(&format!("tokenizer.ggml.{name}_token_id"));
-        let (start, end) = (id("bos")?, id("eos")?);
-        let adds_start = config.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(false);
+        // SentencePiece has these unless it says otherwise.
+        let has_defaults = config.get::<String>("tokenizer.ggml.model")? == "llama";
+        let start = id("bos")?.or(has_defaults.then_some(1));
+        let end = id("eos")?.or(has_defaults.then_some(2));
         let markers = [start, end].map(|id| id.and_then(|id| tokenizer.spelling(id)));
         Ok(Self {
             template: config
@@ -74,6 +86,7 @@ impl Text {
                 .map(|source| Template::new(source, markers)),
             start_token: start.filter(|_| adds_start || spec.needs_start_token),
             stop_tokens: [end, id("eot")?, id("eom")?].into_iter().flatten().collect(),
+            reasoning: spec.reasoning,
             sampling: SamplingDefaults::from_gguf(config)?,
             tokenizer,
         })
@@ -90,9 +103,14 @@ impl Text {
             None => settings.optional(key),
         };
         let markers = [marker("bos_token")?, marker("eos_token")?];
-        let [start, end] = markers.each_ref().map(|marker| tokenizer.id(marker.as_ref()?));
-        let start =
-            start.or(generation.optional("bos_token_id")?).or(config.optional("bos_token_id")?);
+        let [mut start, end] = markers.each_ref().map(|marker| tokenizer.id(marker.as_ref()?));
+        // A model that also sees images keeps its language model's settings apart.
+        let language = config.section("text_config").unwrap_or_default();
+        let mut stop_tokens = Vec::from_iter(end);
+        for source in [&generation, config, &language] {
+            start = start.or(source.optional("bos_token_id")?);
+            stop_tokens.extend(source.list::<u32>("eos_token_id")?);
+        }
         let adds_start = settings.optional("add_bos_token")?.unwrap_or(false);
         let source = match folder.text(template)? {
             Some(source) => Some(source),
@@ -101,12 +119,8 @@ impl Text {
         Ok(Self {
             template: source.map(|source| Template::new(source, markers)),
             start_token: prefix.or(start.filter(|_| adds_start || spec.needs_start_token)),
-            stop_tokens: [
-                generation.list("eos_token_id")?,
-                config.list("eos_token_id")?,
-                Vec::from_iter(end),
-            ]
-            .concat(),
+            stop_tokens,
+            reasoning: spec.reasoning,
             sampling: SamplingDefaults::from_generation_config(&generation)?,
             tokenizer,
         })

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use fancy_regex::Regex;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind, Value};
@@ -41,7 +42,9 @@ impl Template {
             }
         }
         environment()
-            .and_then(|environment| environment.render_str(&self.source, Serde(&context)))
+            .and_then(|environment| {
+                environment.render_str(&plain_jinja(&self.source), Serde(&context))
+            })
             .map_err(|error| Error::Template(error.to_string()))
     }
 }
@@ -60,12 +63,25 @@ pub(crate) fn source_in(config: &Config) -> siskin_model::Result<Option<String>>
     }))
 }
 
+/// Jinja takes any line ending for `\n`. transformers adds the block `generation`, which marks the
+/// assistant's text for training and renders as its contents.
+fn plain_jinja(source: &str) -> String {
+    let source = source.replace("\r\n", "\n");
+    if !source.contains("endgeneration") {
+        return source;
+    }
+    let tag = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})");
+    tag.expect("the pattern is valid").replace_all(&source, "${1}with${2}").into()
+}
+
 fn environment() -> Result<Environment<'static>, minijinja::Error> {
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.add_filter("tojson", to_json);
+    // Templates ask this of absent tools, and only Python finds that none is not iterable.
+    environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
     environment.add_function("strftime_now", |format: String| {
         jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now()).map_err(failure)
@@ -133,6 +149,11 @@ mod tests {
         );
         assert_eq!(render("{{ [1, {}] | tojson(indent=1) }}").unwrap(), "[\n 1,\n {}\n]");
         assert_eq!(render("{{ strftime_now('%Y') | length }}").unwrap(), "4");
+        assert_eq!(
+            render("{{ tools is iterable }} {{ messages is iterable }}").unwrap(),
+            "False True"
+        );
+        assert_eq!(render("a {%- generation %}\r\nb\r\n{% endgeneration %}c").unwrap(), "ab\nc");
     }
 
     #[test]

@@ -1,8 +1,11 @@
+use std::fs;
 use std::ops::ControlFlow::{Break, Continue};
+use std::path::Path;
 
+use serde_json::json;
 use siskin::{Completion, Device, Event, Finish, GenerateOptions, Message, Model, Prompt};
 
-use crate::support::{FAMILIES, Reference, copy_of, edit_json, fixture, load};
+use crate::support::{FAMILIES, Reference, Siskin, copy_of, edit_json, fixture, load, text};
 
 /// The settings that transformers made the reference answer with.
 fn options() -> GenerateOptions {
@@ -16,15 +19,17 @@ fn chat() -> Vec<Message> {
 }
 
 fn generate(model: &mut Model, prompt: Prompt, options: &GenerateOptions) -> Completion {
-    let mut streamed = String::new();
+    let (mut reasoning, mut answer) = (String::new(), String::new());
     let completion = model.generate(prompt, options, |event| {
-        if let Event::Text(text) = event {
-            streamed += text;
+        match event {
+            Event::Reasoning(text) => reasoning += text,
+            Event::Text(text) => answer += text,
+            _ => {}
         }
         Continue(())
     });
     let completion = completion.unwrap();
-    assert_eq!(streamed, completion.text);
+    assert_eq!((&reasoning, &answer), (&completion.reasoning, &completion.text));
     completion
 }
 
@@ -85,7 +90,7 @@ fn sampling_defaults_come_from_the_model_and_a_seed_repeats_them() {
 
 #[test]
 fn kept_kv_gives_the_answer_of_a_cold_run() {
-    let prose = std::fs::read_to_string(fixture("prose.txt")).unwrap();
+    let prose = fs::read_to_string(fixture("prose.txt")).unwrap();
     let (first, second) = (&prose[..200], format!("{}and then", &prose[..150]));
     for family in FAMILIES {
         let path = fixture(family).join("hf");
@@ -102,4 +107,48 @@ fn kept_kv_gives_the_answer_of_a_cold_run() {
         assert_eq!((cancelled.finish, cancelled.generated_tokens), (Finish::Cancelled, 0));
         assert_eq!(generate(&mut model, Prompt::Raw(&second), &options()).text, cold.text);
     }
+}
+
+/// Spells each token as its id, but for Gemma's markers. Every chat is then the same tokens,
+/// which end by opening the reasoning.
+fn spell_by_id(model: &Path, close: Option<&str>) {
+    let token = |id: u32| match format!("{id};") {
+        _ if id == 2 => json!({ "id": id, "content": "<|channel>" }),
+        name if Some(&*name) == close => json!({ "id": id, "content": "<channel|>" }),
+        name => json!({ "id": id, "content": name }),
+    };
+    edit_json(model.join("tokenizer.json"), |json| {
+        json["added_tokens"] = (0..451).map(token).collect();
+        (json["model"]["vocab"], json["model"]["merges"]) = (json!({}), json!([]));
+    });
+    fs::write(model.join("chat_template.jinja"), "0;<|channel>").unwrap();
+}
+
+#[test]
+fn reasoning_comes_apart_from_the_answer_except_after_a_raw_prompt() {
+    let folder = copy_of("gemma4/hf");
+    spell_by_id(folder.path(), None);
+    let whole = generate(&mut load(folder.path(), Device::Cpu), Prompt::Chat(&chat()), &options());
+    let tokens = Vec::from_iter(whole.text.split_inclusive(';'));
+    let close = (2..tokens.len() - 1).find(|&at| !tokens[..at].contains(&tokens[at])).unwrap();
+    spell_by_id(folder.path(), Some(tokens[close]));
+
+    let mut model = load(folder.path(), Device::Cpu);
+    let raw = generate(&mut model, Prompt::Raw("0;<|channel>"), &options());
+    let (reasoning, answer) = raw.text.split_once("<channel|>").unwrap();
+    assert_eq!((&*raw.reasoning, reasoning), ("", &*tokens[..close].concat()));
+    let split = generate(&mut model, Prompt::Chat(&chat()), &options());
+    assert_eq!((&*split.reasoning, &*split.text), (reasoning, answer));
+
+    let run = |max_tokens| {
+        let flags = ["--device", "cpu", "--quiet", "--repeat-penalty", "1.5", "--max-tokens"];
+        let arguments = [&["run", text(folder.path()), "Hi"], &flags[..], &[max_tokens]].concat();
+        Siskin::new().run_with_input(&arguments, b"")
+    };
+    let outcome = run("30");
+    assert_eq!(
+        (outcome.stderr, outcome.stdout),
+        (format!("{reasoning}\n\n"), format!("{answer}\n"))
+    );
+    assert!(run("1").stderr.contains("still reasoning"));
 }

@@ -1,38 +1,105 @@
+//! GGUF names a tokenizer's pipeline and leaves the reader to know it.
+
 use siskin_model::gguf::Vocabulary;
 use siskin_model::{Config, Error, Result};
 
-use super::{Added, DIGITS, Parts, Tokenizer, WORDS, looks_like_markup};
+use super::splits::{DIGITS, WORDS};
+use super::{Added, LeadingSpace, Normalizer, Parts, Pipeline, Rules, Tokenizer};
 
+// llama.cpp's token types.
+const NORMAL: u8 = 1;
+const UNKNOWN: u8 = 2;
 const CONTROL: u8 = 3;
 const USER_DEFINED: u8 = 4;
+const UNUSED: u8 = 5;
+
+// Each of these pipelines goes by several names.
+const LLAMA3: [&str; 3] = ["llama-bpe", "llama3", "llama-v3"];
+const TEKKEN: [&str; 2] = ["tekken", "pixtral"];
+
+const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+const THREE_DIGITS: &str = r"\p{N}{1,3}";
+/// The space or the sign that a word takes with it.
+const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
+const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 
 impl Tokenizer {
-    pub fn from_gguf(
-        config: &Config,
-        Vocabulary { tokens, merges, kinds }: Vocabulary,
-    ) -> Result<Self> {
-        let model: String = config.get("tokenizer.ggml.model")?;
-        let splitting = config.optional("tokenizer.ggml.pre")?.unwrap_or_else(String::new);
-        let (byte_level, splits): (_, &[&str]) = match (model.as_str(), splitting.as_str()) {
-            ("gemma4", _) => (false, &[]),
-            ("gpt2", "gpt-2") => (true, &[WORDS]),
-            ("gpt2", "refact" | "starcoder" | "smollm") => (true, &[DIGITS, WORDS]),
-            _ => {
-                let what = format!("the tokenizer `{model}` with the splitting rule `{splitting}`");
-                return Err(Error::unsupported(
-                    config.file(),
-                    what,
-                    "Use the model's safetensors files.",
-                ));
-            }
+    /// Also returns whether a text begins with the start token.
+    pub fn from_gguf(config: &Config, vocabulary: Vocabulary) -> Result<(Self, bool)> {
+        let Vocabulary { tokens, merges, kinds, scores } = vocabulary;
+        let kind = |id: u32| kinds.get(id as usize).copied().unwrap_or(NORMAL);
+        let unsupported = |what: String| {
+            Error::unsupported(config.file(), what, "Use the model's safetensors files.")
         };
-        let added = (0..).zip(kinds).zip(tokens.iter()).filter_map(|((id, kind), spelling)| {
-            let hidden = kind == CONTROL;
-            let control = hidden || looks_like_markup(spelling);
-            (hidden || kind == USER_DEFINED).then_some(Added { id, control, hidden })
-        });
-        let (added, splits) = (added.collect(), splits.iter().map(|&split| split.into()).collect());
-        Self::new(Parts { tokens, merges, added, byte_level, splits, whole_words: false })
-            .map_err(|problem| Error::damaged(config.file(), problem))
+        let model: String = config.get("tokenizer.ggml.model")?;
+        let name = config.optional("tokenizer.ggml.pre")?.unwrap_or_else(|| "default".to_owned());
+        let (pipeline, rules, adds_start) = match model.as_str() {
+            "gemma4" => (Pipeline::default(), Rules::Pairs(merges), true),
+            "gpt2" => {
+                let pipeline = byte_level(&name).ok_or_else(|| {
+                    unsupported(format!("the tokenizer `gpt2` with the splitting rule `{name}`"))
+                })?;
+                let adds_start = LLAMA3.contains(&&*name) || TEKKEN.contains(&&*name);
+                (pipeline, Rules::Pairs(merges), adds_start)
+            }
+            "llama" if scores.len() < tokens.len() => {
+                return Err(config.invalid("tokenizer.ggml.scores", "lacks some tokens"));
+            }
+            "llama" => {
+                let scores = (0..).zip(scores).map(|(id, it)| (kind(id) == NORMAL).then_some(it));
+                (sentence_piece(config)?, Rules::Scores(scores.collect()), true)
+            }
+            _ => return Err(unsupported(format!("the tokenizer `{model}`"))),
+        };
+
+        let (mut added, mut hidden) = (Vec::new(), Vec::new());
+        for (id, spelling) in (0..).zip(tokens.iter()) {
+            let special = matches!(kind(id), UNKNOWN | CONTROL);
+            if special || kind(id) == USER_DEFINED {
+                added.push(Added::new(id, spelling, special));
+            }
+            if special || kind(id) == UNUSED {
+                hidden.push(id);
+            }
+        }
+        let tokenizer = Self::new(Parts { tokens, rules, added, hidden, pipeline })
+            .map_err(|problem| Error::damaged(config.file(), problem))?;
+        Ok((tokenizer, config.optional("tokenizer.ggml.add_bos_token")?.unwrap_or(adds_start)))
     }
+}
+
+fn sentence_piece(config: &Config) -> Result<Pipeline> {
+    config.expect("tokenizer.ggml.remove_extra_whitespaces", false)?;
+    let space = match config.optional("tokenizer.ggml.add_space_prefix")? {
+        Some(false) => LeadingSpace::Never,
+        _ => LeadingSpace::Always,
+    };
+    Ok(Pipeline { normalizer: Normalizer { composes: false, space }, ..Pipeline::default() })
+}
+
+/// The pipeline that llama.cpp knows by this name. It leaves out the NFC of Qwen's own files.
+fn byte_level(name: &str) -> Option<Pipeline> {
+    // Each ends with the signs, and then the spaces, that are left over.
+    let by_letters = |letters: &str, digits: &str| {
+        let signs = format!(r" ?[^\s{letters}\p{{N}}]+[\r\n]*");
+        vec![format!("{CONTRACTION}|{LEAD}[{letters}]+|{digits}|{signs}|{SPACES}")]
+    };
+    let by_case = |ending: &str, digits: &str| {
+        let words = format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
+        vec![format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")]
+    };
+    let (splits, whole_words) = match name {
+        "gpt-2" => (vec![WORDS.into()], false),
+        "refact" | "starcoder" | "smollm" => (vec![DIGITS.into(), WORDS.into()], false),
+        "qwen2" | "deepseek-r1-qwen" => (by_letters(r"\p{L}", DIGITS), false),
+        "qwen35" => (by_letters(r"\p{L}\p{M}", DIGITS), false),
+        "dbrx" | "smaug-bpe" => (by_letters(r"\p{L}", THREE_DIGITS), false),
+        "gpt-4o" => (by_case(&format!("{CONTRACTION}?"), THREE_DIGITS), false),
+        _ if LLAMA3.contains(&name) => (by_letters(r"\p{L}", THREE_DIGITS), true),
+        _ if TEKKEN.contains(&name) => (by_case("", DIGITS), true),
+        _ => return None,
+    };
+    Some(Pipeline { normalizer: Normalizer::default(), splits, byte_level: true, whole_words })
 }

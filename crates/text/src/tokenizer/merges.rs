@@ -19,12 +19,35 @@ struct Merge {
     result: u32,
 }
 
-/// Sorted by pair.
-pub struct Merges(Vec<Merge>);
+/// How a file says which neighbours are joined, and in what order.
+pub enum Rules {
+    /// Each is two tokens with a space between them. Earlier ones apply first.
+    Pairs(Strings),
+    /// SentencePiece joins whichever two spell the token with the highest score. A token
+    /// without one is never made.
+    Scores(Vec<Option<f32>>),
+}
+
+pub struct Merges(Table);
+
+enum Table {
+    /// Sorted by pair.
+    Pairs(Vec<Merge>),
+    /// By the id of the result.
+    Ranks(Vec<Option<u32>>),
+}
 
 impl Merges {
-    /// Each rule is two tokens with a space between them. Earlier rules apply first.
-    pub fn new(vocabulary: &Vocabulary, rules: &Strings) -> Result<Self, String> {
+    pub fn new(vocabulary: &Vocabulary, rules: Rules) -> Result<Self, String> {
+        match rules {
+            Rules::Pairs(pairs) => Self::from_pairs(vocabulary, &pairs),
+            Rules::Scores(scores) => {
+                Ok(Self(Table::Ranks(scores.into_iter().map(|score| score.map(rank)).collect())))
+            }
+        }
+    }
+
+    fn from_pairs(vocabulary: &Vocabulary, rules: &Strings) -> Result<Self, String> {
         let mut merges = vec![Merge::default(); rules.len()];
         let share = rules.len().div_ceil(THREADS).max(1);
         thread::scope(|scope| {
@@ -38,21 +61,37 @@ impl Merges {
             })
         })?;
         merges.sort_unstable_by_key(|merge| merge.pair);
-        Ok(Self(merges))
+        Ok(Self(Table::Pairs(merges)))
     }
 
     pub fn heap_bytes(&self) -> usize {
-        size_of_val(self.0.as_slice())
+        match &self.0 {
+            Table::Pairs(merges) => size_of_val(merges.as_slice()),
+            Table::Ranks(ranks) => size_of_val(ranks.as_slice()),
+        }
+    }
+
+    fn find(&self, vocabulary: &Vocabulary, pair: (u32, u32)) -> Option<Merge> {
+        match &self.0 {
+            Table::Pairs(merges) => {
+                Some(merges[merges.binary_search_by_key(&pair, |merge| merge.pair).ok()?])
+            }
+            Table::Ranks(ranks) => {
+                let halves = [pair.0, pair.1].map(|id| vocabulary.spelling(id));
+                let result = vocabulary.id(&halves.concat())?;
+                Some(Merge { pair, rank: (*ranks.get(result as usize)?)?, result })
+            }
+        }
     }
 
     /// Joins the best pair, leftmost first, until none is left. A word may be a whole document,
     /// so the symbols form a linked list and the pairs a heap.
-    pub fn apply(&self, mut symbols: Vec<u32>) -> Vec<u32> {
+    pub fn apply(&self, vocabulary: &Vocabulary, mut symbols: Vec<u32>) -> Vec<u32> {
         let count = symbols.len() as u32;
         let mut links: Vec<_> = (0..count).map(|at| (at.wrapping_sub(1), at + 1)).collect();
         let merge_at = |symbols: &[u32], links: &[(u32, u32)], at: u32| {
             let pair = (*symbols.get(at as usize)?, *symbols.get(links[at as usize].1 as usize)?);
-            Some(self.0[self.0.binary_search_by_key(&pair, |merge| merge.pair).ok()?])
+            (pair.0 != GONE).then(|| self.find(vocabulary, pair))?
         };
         let candidate = |symbols: &[u32], links: &[(u32, u32)], at| {
             merge_at(symbols, links, at).map(|merge| Reverse((merge.rank, at)))
@@ -77,6 +116,11 @@ impl Merges {
         symbols.retain(|&symbol| symbol != GONE);
         symbols
     }
+}
+
+/// Falls as the score rises. The bits of a negative float already do so, and lie above the others'.
+fn rank(score: f32) -> u32 {
+    if score < 0.0 { score.to_bits() } else { (u32::MAX >> 1) - score.abs().to_bits() }
 }
 
 /// Fills `merges` from the rules of rank `first` and on.

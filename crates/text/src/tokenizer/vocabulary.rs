@@ -12,12 +12,15 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub fn new(tokens: Strings) -> Self {
+    pub fn new(mut tokens: Strings) -> Self {
+        tokens.shrink_to_fit();
         let hasher = DefaultHashBuilder::default();
         let hash = |&id: &u32| hasher.hash_one(tokens.get(id as usize).unwrap_or_default());
         let mut ids = HashTable::with_capacity(tokens.len());
         for id in 0..tokens.len() as u32 {
-            ids.insert_unique(hash(&id), id, hash);
+            // Equal spellings would all collide, so the first stands for the rest.
+            let same = |&other: &u32| tokens.get(other as usize) == tokens.get(id as usize);
+            ids.entry(hash(&id), same, hash).or_insert(id);
         }
         let longest = tokens.iter().map(<[u8]>::len).max().unwrap_or(0);
         Self { tokens, ids, hasher, longest }

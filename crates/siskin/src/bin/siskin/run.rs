@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::ops::ControlFlow;
 
+use console::style;
 use indicatif::DecimalBytes;
 use siskin::{Completion, ErrorKind, Event, Finish, GenerateOptions, Message, Model, Prompt};
 
@@ -88,13 +89,15 @@ impl Session {
         }
     }
 
-    /// Streams an answer to standard output, and returns it.
+    /// Streams any reasoning to standard error and the answer to standard output, and returns the
+    /// answer.
     fn answer(&mut self, prompt: Prompt) -> Result<String> {
         let bar = models::progress_bar(
             "Reading the prompt {wide_bar} {pos}/{len} tokens {eta}",
             self.quiet,
         );
         let (mut out, mut written) = (io::stdout().lock(), Ok(()));
+        let mut reasoning = ReasoningPrinter::default();
         let completion = self.model.generate(prompt, &self.options, |event| {
             match event {
                 Event::Prefill { done, total, .. } => {
@@ -104,7 +107,9 @@ impl Session {
                         bar.finish_and_clear();
                     }
                 }
+                Event::Reasoning(text) => reasoning.print(text),
                 Event::Text(text) => {
+                    reasoning.end();
                     written = out.write_all(text.as_bytes()).and_then(|()| out.flush())
                 }
                 _ => {}
@@ -112,6 +117,7 @@ impl Session {
             if written.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         });
         bar.finish_and_clear();
+        reasoning.end();
         written?;
         let completion = completion?;
         writeln!(out)?;
@@ -121,6 +127,10 @@ impl Session {
             note(format_args!(
                 "The answer filled the context of {context} tokens. Raise --context for more."
             ));
+        }
+        let only_reasoned = completion.text.is_empty() && !completion.reasoning.is_empty();
+        if completion.finish == Finish::MaxTokens && only_reasoned {
+            note("The model was still reasoning. Raise --max-tokens to get its answer.");
         }
         if !self.quiet {
             note(self.statistics(&completion));
@@ -147,5 +157,26 @@ impl Session {
             DecimalBytes(completion.read_bytes),
             self.model.plan().device,
         )
+    }
+}
+
+/// Writes to standard error, dimmed on a terminal. A failure there does not end the answer.
+#[derive(Default)]
+struct ReasoningPrinter {
+    line_open: bool,
+}
+
+impl ReasoningPrinter {
+    fn print(&mut self, text: &str) {
+        self.line_open = true;
+        // Each piece restores the style, so that Ctrl-C does not leave the terminal dim.
+        let _ = write!(io::stderr(), "{}", style(text).for_stderr().dim());
+    }
+
+    /// Leaves a blank line before what comes next.
+    fn end(&mut self) {
+        if std::mem::take(&mut self.line_open) {
+            note("\n");
+        }
     }
 }

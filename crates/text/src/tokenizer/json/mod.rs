@@ -1,0 +1,105 @@
+//! Reads `tokenizer.json` as a stream, straight into flat tables.
+
+mod stages;
+mod tables;
+
+use serde::Deserialize;
+use siskin_model::{Error, Folder, Result};
+
+use self::stages::Stage;
+use self::tables::{Entries, Pairs};
+use super::{Added, Parts, Pipeline, Rules, Tokenizer};
+
+const MAX_FILE: u64 = 128 << 20;
+
+#[derive(Deserialize)]
+struct File {
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+    #[serde(default)]
+    normalizer: Stage,
+    #[serde(default)]
+    pre_tokenizer: Stage,
+    #[serde(default)]
+    post_processor: Stage,
+    model: Model,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: u32,
+    content: String,
+    #[serde(default)]
+    special: bool,
+    #[serde(default)]
+    single_word: bool,
+    #[serde(default)]
+    lstrip: bool,
+    #[serde(default)]
+    rstrip: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Model {
+    r#type: Option<String>,
+    vocab: Entries,
+    merges: Pairs,
+    byte_fallback: bool,
+    ignore_merges: bool,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
+}
+
+impl Tokenizer {
+    /// Also returns the token that the file puts before every text.
+    pub fn from_json(folder: &dyn Folder, name: &str) -> Result<(Self, Option<u32>)> {
+        let (path, size) = (folder.locate(name), folder.length(name)?);
+        if size > MAX_FILE {
+            return Err(Error::damaged(path, "it is larger than 128 MiB"));
+        }
+        let file: File = serde_json::from_reader(folder.stream(name, 0..size)?)
+            .map_err(|error| Error::damaged(&path, error))?;
+        let remedy = "Siskin reads BPE tokenizers like those of GPT-2, Llama, Qwen and Gemma.";
+        let pipeline = file.pipeline().map_err(|what| Error::unsupported(&path, what, remedy))?;
+        let prefix = stages::prefix(&file.post_processor).map(String::from);
+        let tokenizer = (file.parts(pipeline).and_then(Self::new))
+            .map_err(|problem| Error::damaged(&path, problem))?;
+        let prefix = prefix.and_then(|prefix| tokenizer.id(&prefix));
+        Ok((tokenizer, prefix))
+    }
+}
+
+impl File {
+    /// Fails with the name of a feature that is not implemented.
+    fn pipeline(&self) -> Result<Pipeline, String> {
+        let model = &self.model;
+        if let Some(kind) = model.r#type.as_ref().filter(|&kind| kind != "BPE") {
+            return Err(format!("the model `{kind}`"));
+        }
+        let affixes = [&model.continuing_subword_prefix, &model.end_of_word_suffix];
+        if let Some(affix) = affixes.into_iter().flatten().find(|affix| !affix.is_empty()) {
+            return Err(format!("marking the parts of words with `{affix}`"));
+        }
+        if let Some(token) = self.added_tokens.iter().find(|token| token.single_word) {
+            return Err(format!("`single_word` on the added token `{}`", token.content));
+        }
+        let pipeline = stages::pipeline(&self.normalizer, &self.pre_tokenizer)?;
+        if !pipeline.byte_level && !model.byte_fallback {
+            return Err("an alphabet of characters without `byte_fallback`".into());
+        }
+        Ok(Pipeline { whole_words: model.ignore_merges, ..pipeline })
+    }
+
+    fn parts(self, pipeline: Pipeline) -> Result<Parts, String> {
+        let Model { mut vocab, merges, .. } = self.model;
+        let (mut added, mut hidden) = (Vec::new(), Vec::new());
+        for AddedToken { id, content, special, lstrip, rstrip, .. } in self.added_tokens {
+            vocab.push(&content, id);
+            let token = Added::new(id, content.as_bytes(), special);
+            added.push(Added { strips_left: lstrip, strips_right: rstrip, ..token });
+            hidden.extend(special.then_some(id));
+        }
+        Ok(Parts { tokens: vocab.by_id()?, rules: Rules::Pairs(merges.0), added, hidden, pipeline })
+    }
+}

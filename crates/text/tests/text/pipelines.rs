@@ -1,0 +1,118 @@
+//! Each family's pipeline against `tokenizers`, on small vocabularies.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use siskin_model::gguf::Vocabulary;
+use siskin_text::Tokenizer;
+
+use crate::support::{config, decode, parse, tokenizer_file, tokenizer_fixture};
+
+fn cases(fixture: &Value, pipeline: &str) -> impl Iterator<Item = (String, Vec<u32>)> {
+    let texts = Vec::deserialize(&fixture["texts"]).unwrap();
+    texts.into_iter().zip(Vec::deserialize(&fixture["pipelines"][pipeline]["ids"]).unwrap())
+}
+
+#[test]
+fn every_pipeline_in_a_tokenizer_file_gives_the_ids_of_tokenizers() {
+    for alphabet in ["bytes", "characters"] {
+        let fixture = tokenizer_fixture(alphabet);
+        for pipeline in fixture["pipelines"].as_object().unwrap().keys() {
+            let tokenizer = parse(tokenizer_file(alphabet, pipeline).to_string()).unwrap().0;
+            for (text, ids) in cases(&fixture, pipeline) {
+                assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{pipeline}: {text:?}");
+            }
+        }
+    }
+}
+
+/// The tables as llama.cpp's converter writes them.
+fn converted(file: &Value) -> Vocabulary {
+    let mut vocabulary = Vocabulary::default();
+    let plain = file["model"]["vocab"].as_object().unwrap().keys().map(|token| (&**token, 1));
+    let added = file["added_tokens"].as_array().unwrap().iter().map(|token| {
+        (token["content"].as_str().unwrap(), if token["special"] == true { 3 } else { 4 })
+    });
+    for (token, kind) in plain.chain(added).chain([("[PAD]", 5)]) {
+        vocabulary.tokens.push(token.as_bytes());
+        vocabulary.kinds.push(kind);
+    }
+    for pair in Vec::<[String; 2]>::deserialize(&file["model"]["merges"]).unwrap() {
+        vocabulary.merges.push(pair.join(" ").as_bytes());
+    }
+    vocabulary
+}
+
+fn from_gguf(model: &str, name: &str, vocabulary: Vocabulary) -> siskin_model::Result<Tokenizer> {
+    let config = config(json!({ "tokenizer.ggml.model": model, "tokenizer.ggml.pre": name }));
+    Ok(Tokenizer::from_gguf(&config, vocabulary)?.0)
+}
+
+#[test]
+fn every_pipeline_that_gguf_names_gives_the_ids_of_tokenizers() {
+    let fixture = tokenizer_fixture("bytes");
+    for name in ["gpt-2", "smollm", "dbrx", "llama-bpe", "qwen2", "qwen35", "tekken", "gpt-4o"] {
+        let tokenizer = from_gguf("gpt2", name, converted(&fixture["tokenizer"])).unwrap();
+        // GGUF cannot say that a token strips the spaces beside it.
+        for (text, ids) in cases(&fixture, name).filter(|(text, _)| !text.contains("<left>")) {
+            assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{name}: {text:?}");
+        }
+        let tokens = ["<s>", "<think>", "[PAD]"].map(|token| tokenizer.id(token).unwrap());
+        assert_eq!(decode(&tokenizer, &tokens), "<think>");
+    }
+}
+
+#[test]
+fn scores_choose_the_merges_and_never_make_a_control_token() {
+    let mut vocabulary = Vocabulary::default();
+    let letters = ["\u{2581}", "a", "b", "c", "<", ">"].map(|letter| (letter, 0.0, 1));
+    let joined = [("ab", -2.0, 1), ("bc", -1.0, 1), ("ca", 3.0, 1), ("aa", 0.0, 1), ("<a", 0.0, 1)];
+    for (token, score, kind) in letters.into_iter().chain(joined).chain([("<a>", 0.0, 3)]) {
+        vocabulary.tokens.push(token.as_bytes());
+        vocabulary.scores.push(score);
+        vocabulary.kinds.push(kind);
+    }
+    let tokenizer = from_gguf("llama", "default", vocabulary).unwrap();
+    let spell = |text| {
+        let tokens = tokenizer.encode_shielded(&tokenizer.shield(text)).unwrap();
+        Vec::from_iter(tokens[1..].iter().map(|&id| tokenizer.spelling(id).unwrap())).join(" ")
+    };
+    assert_eq!(["abc", "bca", "aaa", "<a>"].map(spell), ["a bc", "b ca", "aa a", "<a >"]);
+}
+
+#[test]
+fn the_start_token_is_found_in_a_sequence_of_post_processors() {
+    let mut file = tokenizer_file("bytes", "llama-bpe");
+    assert_eq!(parse(file.to_string()).unwrap().1, None);
+    let single = json!([{ "SpecialToken": { "id": "<s>" } }, { "Sequence": { "id": "A" } }]);
+    let steps =
+        json!([{ "type": "ByteLevel" }, { "type": "TemplateProcessing", "single": single }]);
+    file["post_processor"] = json!({ "type": "Sequence", "processors": steps });
+    let (tokenizer, start) = parse(file.to_string()).unwrap();
+    assert_eq!(start.and_then(|start| tokenizer.spelling(start)).unwrap(), "<s>");
+}
+
+#[test]
+fn what_is_not_implemented_is_refused_by_name() {
+    for (place, value, name) in [
+        ("/model", json!({ "type": "Unigram", "vocab": [["a", -1.0]] }), "Unigram"),
+        ("/model/end_of_word_suffix", json!("</w>"), "</w>"),
+        ("/normalizer", json!({ "type": "NFKC" }), "NFKC"),
+        ("/normalizer", json!({ "type": "Prepend", "prepend": "\u{2581}" }), "alphabet"),
+        ("/pre_tokenizer", json!({ "type": "Whitespace" }), "Whitespace"),
+        ("/pre_tokenizer", json!({ "type": "Metaspace", "replacement": "_" }), "Metaspace"),
+        ("/pre_tokenizer/pretokenizers/0/behavior", json!("Removed"), "Removed"),
+        ("/added_tokens/0/single_word", json!(true), "single_word"),
+    ] {
+        let mut file = tokenizer_file("bytes", "qwen2");
+        *file.pointer_mut(place).unwrap() = value;
+        let error = parse(file.to_string()).err().unwrap().to_string();
+        assert!(error.contains(name) && error.contains("not supported"), "{error}");
+    }
+    let file = tokenizer_file("bytes", "qwen2");
+    for (model, pre, name) in
+        [("t5", "default", "`t5`"), ("gpt2", "falcon", "`falcon`"), ("llama", "default", "scores")]
+    {
+        let error = from_gguf(model, pre, converted(&file)).err().unwrap().to_string();
+        assert!(error.contains(name), "{error}");
+    }
+}

@@ -1,0 +1,103 @@
+//! Real vocabularies and templates, in the folder that `benchmarks/standin.py vocabulary` wrote.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+use siskin_model::testing::skip;
+use siskin_model::{LocalFolder, gguf};
+use siskin_text::{Template, Tokenizer, Turn};
+
+use crate::support::{decode, read_json};
+
+fn material() -> Option<PathBuf> {
+    let folder = std::env::var_os("SISKIN_TEST_VOCABULARY");
+    if folder.is_none() {
+        skip("SISKIN_TEST_VOCABULARY is not set");
+    }
+    folder.map(PathBuf::from)
+}
+
+fn entries(folder: PathBuf) -> Vec<PathBuf> {
+    folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+fn from_gguf(folder: &LocalFolder, name: &str) -> Tokenizer {
+    let header = gguf::read(folder, &format!("ggml-vocab-{name}.gguf")).unwrap();
+    Tokenizer::from_gguf(&header.config, header.vocabulary).unwrap().0
+}
+
+fn check_vectors(folder: &LocalFolder, name: &str, load: impl Fn() -> Tokenizer) {
+    let [inputs, outputs] = ["inp", "out"].map(|ending| {
+        fs::read_to_string(folder.0.join(format!("ggml-vocab-{name}.gguf.{ending}"))).unwrap()
+    });
+    let cases: Vec<_> = inputs.split("\n__ggml_vocab_test__\n").zip(outputs.lines()).collect();
+    assert!(cases.len() >= 45);
+
+    let mut kept = None;
+    let memory = allocation_counter::measure(|| {
+        let tokenizer = kept.insert(load());
+        for &(input, ids) in &cases {
+            let tokens = Vec::from_iter(ids.split_whitespace().map(|id| id.parse().unwrap()));
+            assert_eq!(tokenizer.encode(input).unwrap(), tokens, "{name}: {input:?}");
+            let space = if tokenizer.adds_space() && !input.is_empty() { " " } else { "" };
+            assert_eq!(decode(tokenizer, &tokens), format!("{space}{input}"), "{name}");
+        }
+    });
+    let planned = kept.unwrap().heap_bytes();
+    assert!(
+        (memory.bytes_current as usize..32 << 20).contains(&planned),
+        "{name}: {planned}, {memory:?}"
+    );
+}
+
+#[test]
+fn real_vocabularies_pass_the_vectors_of_llama_cpp_in_under_32_mib() {
+    let Some(folder) = material().map(LocalFolder) else { return };
+    for name in ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact"] {
+        check_vectors(&folder, name, || from_gguf(&folder, name));
+    }
+    check_vectors(&folder, "gemma-4", || {
+        Tokenizer::from_json(&folder, "tokenizer.json").unwrap().0
+    });
+}
+
+#[test]
+fn real_tokenizer_files_give_the_ids_of_tokenizers() {
+    let Some(folder) = material() else { return };
+    let folders = entries(folder.join("tokenizers"));
+    assert!(folders.len() >= 5);
+    for folder in folders {
+        let cases: Vec<(String, Vec<u32>)> = read_json(folder.join("cases.json"));
+        let folder = LocalFolder(folder);
+        let tokenizer = Tokenizer::from_json(&folder, "tokenizer.json").unwrap().0;
+        for (text, ids) in cases {
+            assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{folder:?}: {text:?}");
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Renderings {
+    source: String,
+    markers: [Option<String>; 2],
+    chats: Vec<(Chat, Option<String>)>,
+}
+
+type Chat = Vec<(String, String)>;
+
+#[test]
+fn real_templates_render_or_refuse_each_chat_as_transformers_does() {
+    let Some(folder) = material() else { return };
+    let files = entries(folder.join("templates"));
+    assert!(files.len() >= 16);
+    for file in files {
+        let Renderings { source, markers, chats } = read_json(&file);
+        let template = Template::new(source, markers);
+        assert!(chats.iter().any(|(_, text)| text.is_some()), "{file:?} refuses every chat");
+        for (chat, expected) in chats {
+            let text = template.render(chat.iter().map(|(role, content)| Turn { role, content }));
+            assert_eq!(text.as_ref().ok(), expected.as_ref(), "{file:?}: {chat:?}: {text:?}");
+        }
+    }
+}
