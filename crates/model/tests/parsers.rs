@@ -1,4 +1,5 @@
-//! No header or config, however damaged, may panic or describe bytes that are not there.
+//! No header or config, however damaged, may panic, describe bytes that are not there, or take
+//! memory that its size does not account for.
 
 use std::collections::HashMap;
 use std::io::{self, Read};
@@ -25,6 +26,19 @@ impl Files {
     }
 
     fn describe(&self) -> Result<()> {
+        let mut result = Ok(());
+        let memory = allocation_counter::measure(|| result = self.describe_unmeasured());
+        let size: usize = self.0.values().map(Vec::len).sum();
+        // A buffer that doubles holds its old contents and twice their size at once.
+        assert!(memory.bytes_max < (1 << 20) + 3 * size as u64, "{memory:?} before {result:?}");
+        result
+    }
+
+    fn refusal(&self) -> String {
+        self.describe().unwrap_err().to_string()
+    }
+
+    fn describe_unmeasured(&self) -> Result<()> {
         let gguf = self.0.contains_key("model.gguf").then_some("model.gguf");
         let (_, storage) = describe(&Checkpoint::read(self, gguf)?)?;
         for extent in
@@ -53,7 +67,7 @@ impl Folder for Files {
 const SAFETENSORS: [&str; 2] = ["config.json", "model.safetensors"];
 
 fn absurd_numbers() -> impl Strategy<Value = u64> {
-    select(&[0, 1, 3, 9, 65, 1 << 24, 1 << 32, 1 << 62, u64::MAX][..])
+    select(&[0, 1, 3, 9, 65, 1 << 16, 1 << 20, 1 << 24, 1 << 32, 1 << 62, u64::MAX][..])
 }
 
 fn absurd_values() -> impl Strategy<Value = Value> {
@@ -77,6 +91,15 @@ fn replace(json: &mut Value, path: &[Index], with: Value) {
     }
 }
 
+/// GGUF's type of a value that is a list.
+const ARRAY: u32 = 9;
+
+/// A header up to the type of its first value.
+fn gguf_opening(tensors: u64, entries: u64, key: &str) -> Vec<u8> {
+    let counts = [tensors, entries, key.len() as u64].map(u64::to_le_bytes);
+    [b"GGUF", &3u32.to_le_bytes(), counts.as_flattened(), key.as_bytes()].concat()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -95,6 +118,30 @@ proptest! {
         if let Err(error) = files.describe() {
             prop_assert!(error.to_string().contains("model.gguf"), "{error}");
         }
+    }
+
+    #[test]
+    fn a_truncated_file(gguf: bool, place: Index) {
+        let (mut files, name) = match gguf {
+            true => (Files::read("granite", &["model.gguf"]), "model.gguf"),
+            false => (Files::read("granite/hf", &SAFETENSORS), "model.safetensors"),
+        };
+        files.bytes(name).truncate(4 + place.index(20_000));
+        let refusal = files.refusal();
+        prop_assert!(refusal.contains(name) && refusal.contains("truncated"), "{refusal}");
+    }
+
+    #[test]
+    fn any_count_in_a_gguf_header(
+        key in select(&["tokenizer.ggml.tokens", "tokenizer.ggml.scores", "other"][..]),
+        [tensors, entries, items, length] in prop::array::uniform4(absurd_numbers()),
+        kind in 0..14u32,
+    ) {
+        let mut header = gguf_opening(tensors, entries, key);
+        header.extend([ARRAY, kind].map(u32::to_le_bytes).as_flattened());
+        header.extend([items, length].map(u64::to_le_bytes).as_flattened());
+        header.extend([0; 100]);
+        prop_assert!(Files([("model.gguf", header)].into()).refusal().contains("model.gguf"));
     }
 
     #[test]
@@ -126,7 +173,50 @@ fn deep_nesting_and_shards_in_other_folders_are_refused() {
     let mut files = Files::read("granite/hf", &SAFETENSORS);
     files.describe().unwrap();
     files.0.insert("model.safetensors.index.json", br#"{"weight_map": {"a": "../secret"}}"#.into());
-    assert!(files.describe().unwrap_err().to_string().contains("another folder"));
+    assert!(files.refusal().contains("another folder"));
     *files.bytes("config.json") = r#"{"a":"#.repeat(100_000).into();
-    assert!(files.describe().unwrap_err().to_string().contains("recursion limit"));
+    assert!(files.refusal().contains("recursion limit"));
+}
+
+#[test]
+fn deep_nesting_in_a_header_is_refused() {
+    let mut header = gguf_opening(0, 1, "nested");
+    header.extend(ARRAY.to_le_bytes());
+    header.extend([&ARRAY.to_le_bytes()[..], &1u64.to_le_bytes()].concat().repeat(100_000));
+    assert!(Files([("model.gguf", header)].into()).refusal().contains("has the type 9"));
+
+    let mut files = Files::read("granite/hf", &SAFETENSORS);
+    let header = format!(r#"{{"a": {{"shape": {}"#, "[".repeat(100_000));
+    *files.bytes("model.safetensors") =
+        [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+    assert!(files.refusal().contains("header is not valid"));
+}
+
+#[test]
+fn an_absurd_length_of_a_safetensors_header_is_refused() {
+    for length in [0, 1 << 24, 1 << 32, u64::MAX] {
+        let mut files = Files::read("granite/hf", &SAFETENSORS);
+        files.bytes("model.safetensors")[..8].copy_from_slice(&length.to_le_bytes());
+        assert!(files.refusal().contains("model.safetensors is damaged"), "{length}");
+    }
+}
+
+/// The random damage above meets only some of these.
+#[test]
+fn every_number_in_a_config_may_be_absurd() {
+    for model in ["gemma4/hf", "granite/mlx"] {
+        let mut files = Files::read(model, &SAFETENSORS);
+        let config: Value = serde_json::from_slice(files.bytes("config.json")).unwrap();
+        for (key, _) in config.as_object().unwrap().iter().filter(|(_, value)| value.is_u64()) {
+            for number in [0, 1 << 24, u64::MAX] {
+                let mut config = config.clone();
+                config[key] = number.into();
+                *files.bytes("config.json") = config.to_string().into();
+                if let Err(error) = files.describe() {
+                    let error = error.to_string();
+                    assert!(SAFETENSORS.iter().any(|name| error.contains(name)), "{error}");
+                }
+            }
+        }
+    }
 }
