@@ -9,8 +9,7 @@ pub const DIGITS: &str = r"\p{N}";
 
 const MAX_PATTERNS: usize = 8;
 const MAX_PATTERN_BYTES: usize = 2 << 10;
-/// The compiled patterns, and the states that they cache as they run.
-const HEAP_BYTES: usize = 2 << 20;
+const MAX_COMPILED_BYTES: usize = 2 << 20;
 
 /// Patterns that are applied in turn. Both the matches and the gaps between them become words.
 pub struct Splits(Vec<Regex>);
@@ -21,14 +20,17 @@ impl Splits {
             return Err(format!("it splits by over {MAX_PATTERNS} patterns, or by one over 2 KiB"));
         }
         let compile = |pattern: &String| {
-            let regex = RegexBuilder::new(pattern).delegate_size_limit(HEAP_BYTES).build();
+            let regex = RegexBuilder::new(pattern).delegate_size_limit(MAX_COMPILED_BYTES).build();
             regex.map_err(|error| format!("the pattern `{pattern}` is not valid ({error})"))
         };
         patterns.iter().map(compile).collect::<Result<_, _>>().map(Self)
     }
 
+    /// An allowance for the compiled patterns and the states that they cache as they run, which
+    /// the library does not report. The longest in use, gpt-oss's, reaches 3.3 MB.
     pub fn heap_bytes(&self) -> usize {
-        HEAP_BYTES
+        let length: usize = self.0.iter().map(|pattern| pattern.as_str().len()).sum();
+        (length * (16 << 10)).max(2 << 20)
     }
 
     pub fn for_each_word(&self, text: &str, visit: &mut impl FnMut(&str)) -> Result<()> {

@@ -62,6 +62,19 @@ fn every_pipeline_that_gguf_names_gives_the_ids_of_tokenizers() {
 }
 
 #[test]
+fn the_memory_that_is_planned_covers_what_patterns_cache_on_many_scripts() {
+    let characters = (0..0x2_0000).step_by(3).filter_map(char::from_u32);
+    let text = String::from_iter(characters.map(|character| format!(" A{character}{character}")));
+    for name in ["smollm", "qwen35", "tekken", "gpt-4o"] {
+        let (vocabulary, mut kept) = (converted(&tokenizer_file("bytes", name)), None);
+        let memory = allocation_counter::measure(|| {
+            kept.insert(from_gguf("gpt2", name, vocabulary).unwrap()).encode(&text).unwrap();
+        });
+        assert!(memory.bytes_current < kept.unwrap().heap_bytes() as i64, "{name}: {memory:?}");
+    }
+}
+
+#[test]
 fn scores_choose_the_merges_and_never_make_a_control_token() {
     let mut vocabulary = Vocabulary::default();
     let letters = ["\u{2581}", "a", "b", "c", "<", ">"].map(|letter| (letter, 0.0, 1));
