@@ -9,21 +9,25 @@ pip compiles it for this CPU. conda-forge's llama.cpp has no AVX2 and is no fair
 """
 
 import argparse
+import ctypes
 import json
 import os
 import random
 import sys
 import time
+from typing import Any
 
 import llama_cpp as llama
+import numpy as np
 
 SILENT = llama.llama_log_callback(lambda *_: None)
 
 
 class Peer:
     def __init__(
-        self, path: str, resident: bool, threads: int, batch: int, context: int = 4096
+        self, path: str, resident: bool, threads: int, batch: int, context: int = 4096, **more: Any
     ) -> None:
+        """`more` sets further fields of `llama_context_params`."""
         llama.llama_log_set(SILENT, None)
         llama.llama_backend_init()
         options = llama.llama_model_default_params()
@@ -36,6 +40,8 @@ class Peer:
         options.n_ctx, options.n_batch, options.n_ubatch = context, context, batch
         options.n_threads = options.n_threads_batch = threads
         options.swa_full = False
+        for name, value in more.items():
+            setattr(options, name, value)
         self.context = llama.llama_init_from_model(model, options)
         self.vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model))
 
@@ -43,6 +49,16 @@ class Peer:
         array = (llama.llama_token * len(tokens))(*tokens)
         if llama.llama_decode(self.context, llama.llama_batch_get_one(array, len(tokens))):
             sys.exit("llama_decode failed")
+
+    def logits(self, tokens: list[int]) -> Any:
+        """Feed the tokens, and return a row of logits for each."""
+        array = (llama.llama_token * len(tokens))(*tokens)
+        batch = llama.llama_batch_get_one(array, len(tokens))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[True] * len(tokens))
+        if llama.llama_decode(self.context, batch):
+            sys.exit("llama_decode failed")
+        rows = llama.llama_get_logits(self.context)
+        return np.ctypeslib.as_array(rows, (len(tokens), self.vocabulary)).copy()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Quantize a GGUF file with llama.cpp's quantizer, even one that is quantized already.
 
-    quantize.py standin.gguf standin-Q4_K_M.gguf Q4_K_M
+quantize.py standin.gguf standin-Q4_K_M.gguf Q4_K_M
 """
 
 import argparse
