@@ -4,6 +4,8 @@
     targets     Siskin against llama.cpp, resident and capped
     ladder      both engines at the other caps of the chart
     lookahead   reading on a guess, on and off, on the stand-in and on trained Granite
+    formats     both engines on Q4_K_M files of trained Granite and of the stand-in, resident
+    qwen        both engines on the stand-in for Qwen, capped
     cores       the thread counts and kernels of a large machine
     long        a prompt that fills a context of 32,768 tokens in 2 GiB
     gpu         the GPU back end; it is not run unless named
@@ -14,7 +16,6 @@ Models are written to FOLDER as they are needed, and results gather in FOLDER/re
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -37,20 +38,25 @@ class Arm:
     environment: dict[str, str] = field(default_factory=dict)
 
 
-def peer(mib: int | None) -> Arm:
+def peer(mib: int | None, name: str = "llama.cpp", model: str = "gguf") -> Arm:
     flags = [] if mib else ["--resident"]
     command = [sys.executable, str(HERE / "peer.py"), *flags]
-    return Arm(f"llama.cpp {mib or 'resident'}", command, cap_mib=mib)
+    return Arm(f"{name} {mib or 'resident'}", command, model, mib)
 
 
 def siskin(name: str, mib: int | None, flags: str = "", model: str = "gguf", **more: str) -> Arm:
-    memory = f"--memory {mib}MiB" if mib else "--memory 16GiB --warm"
-    given = f"--json {memory} {flags}".split()
-    for flag, default in [("--context", "4096"), ("--device", "cpu")]:
+    given = ["--json", *([] if mib else ["--warm"]), *flags.split()]
+    memory = f"{mib}MiB" if mib else "16GiB"
+    for flag, default in [("--memory", memory), ("--context", "4096"), ("--device", "cpu")]:
         given += [] if flag in given else [flag, default]
     return Arm(f"{name} {mib or 'resident'}", [SISKIN, "bench", *given], model, mib, more)
 
 
+def both_engines(model: str, mib: int | None, flags: str = "") -> list[Arm]:
+    return [siskin(model, mib, flags, model), peer(mib, f"llama.cpp {model}", model)]
+
+
+GRANITE_REPOSITORY = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OFF = {"SISKIN_LOOKAHEAD": "off"}
 SHORT = "--prompt-tokens 32 --gen-tokens 32"
 GRANITE = "--context 1024 --prompt-tokens 64 --gen-tokens 128"
@@ -73,6 +79,9 @@ SUITES = {
         siskin("granite guessing", 600, GRANITE, "granite"),
         siskin("granite not guessing", 600, GRANITE, "granite", **OFF),
     ],
+    "formats": both_engines("granite-Q4_K_M", None)
+    + both_engines("standin-Q4_K_M", None, "--memory 18GiB"),
+    "qwen": both_engines("qwen", 2048),
     "cores": [
         siskin("gguf", None),
         siskin("mlx", None, model="mlx"),
@@ -88,18 +97,28 @@ SUITES = {
 }
 
 
+def run_script(name: str, *arguments: str | Path) -> None:
+    """In a process of its own, as only some machines have llama.cpp or the converter's needs."""
+    subprocess.run([sys.executable, HERE / name, *arguments], stdout=sys.stderr, check=True)
+
+
 def model_path(kind: str, work: Path) -> Path:
-    path = work / ("standin.gguf" if kind == "gguf" else f"models/{kind}")
+    """Make the model if it is not there. An interrupted one leaves nothing under its name."""
+    names = {"gguf": "standin.gguf", "mlx": "models/mlx", "granite": "models/granite"}
+    path = work / names.get(kind, f"{kind}.gguf")
     if path.exists():
         return path
     with tempfile.TemporaryDirectory(dir=work) as folder:
         partial = Path(folder) / "model"
-        if kind == "gguf":
-            standin.write_gguf(partial)
-            shutil.move(partial, path)
+        if kind in standin.WRITERS:
+            standin.WRITERS[kind](partial)
+        elif kind == "standin-Q4_K_M":
+            run_script("quantize.py", model_path("gguf", work), partial, "Q4_K_M")
+        elif kind == "granite-Q4_K_M":
+            run_script("convert.py", GRANITE_REPOSITORY, f"Q4_K_M={partial}")
+        if path.suffix == ".gguf":
+            partial.rename(path)
         else:
-            if kind == "mlx":
-                standin.write_mlx(partial)
             pull = [SISKIN, "pull", str(partial) if kind == "mlx" else kind, "--name", kind]
             subprocess.run(pull, env={**os.environ, "SISKIN_HOME": str(work)}, check=True)
     return path

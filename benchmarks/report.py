@@ -6,6 +6,7 @@ import json
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,9 @@ def print_ratios(results: Results) -> None:
         "Guessing to not": lambda: ratio("guessing 2048", "not guessing 2048"),
         "The same on Granite": lambda: ratio("granite guessing 600", "granite not guessing 600"),
     }
+    for arm in ["granite-Q4_K_M resident", "standin-Q4_K_M resident", "qwen 2048"]:
+        for phase, key in [("Decode", DECODE), ("Prefill", PREFILL)]:
+            rows[f"{phase}, {arm}, to llama.cpp"] = partial(ratio, arm, f"llama.cpp {arm}", key)
     print("\n| Figure | Measured |\n|---|---|")
     for name, figure in rows.items():
         with contextlib.suppress(KeyError):  # an arm that has not run

@@ -1,0 +1,1 @@
+"""Full-size models with random weights. standin.py writes them."""
