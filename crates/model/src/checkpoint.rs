@@ -1,5 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::gguf::Split;
+use crate::safetensors::MAX_TENSORS;
 use crate::{Config, DType, Error, Folder, Result, Tensor, gguf, safetensors};
 
 const INDEX: &str = "model.safetensors.index.json";
@@ -12,20 +14,66 @@ pub struct Checkpoint {
     pub tensors: BTreeMap<String, Tensor>,
     /// Present when the config and the tensor names are GGUF's.
     pub vocabulary: Option<gguf::Vocabulary>,
+    /// The length of the GGUF header that holds the config, or 0.
+    pub header_bytes: u64,
 }
 
 impl Checkpoint {
-    /// Reads the GGUF file of that name, or else the folder's config and safetensors files.
+    /// Reads the GGUF file of that name with any other parts of it, or else the folder's config
+    /// and safetensors files.
     pub fn read(folder: &dyn Folder, gguf: Option<&str>) -> Result<Self> {
-        let mut checkpoint = Self::read_config(folder, gguf)?;
-        if gguf.is_none() {
-            checkpoint.files = shards(folder)?;
-            for (file, name) in checkpoint.files.iter().enumerate() {
-                let tensors = safetensors::read(folder, name)?.into_iter();
-                checkpoint.tensors.extend(tensors.map(|(key, at)| (key, Tensor { file, ..at })));
+        let first = gguf.map(|name| Split::of(name).map_or(name.into(), |split| split.name(1)));
+        let mut checkpoint = Self::read_config(folder, first.as_deref())?;
+        match first {
+            Some(first) => checkpoint.add_parts(folder, &first)?,
+            None => {
+                for name in shards(folder)? {
+                    let tensors = safetensors::read(folder, &name)?;
+                    checkpoint.add_file(name, tensors)?;
+                }
             }
         }
         checkpoint.checked(folder)
+    }
+
+    /// Adds the parts after the first, if `llama-gguf-split` made any.
+    fn add_parts(&mut self, folder: &dyn Folder, first: &str) -> Result<()> {
+        let count = self.config.optional("split.count")?.unwrap_or(0);
+        if count < 2 {
+            return Ok(());
+        }
+        let Some(split) = Split::of(first).filter(|split| split.count == count) else {
+            let what = format!("one of {count} parts under this name");
+            let remedy =
+                format!("Give the first as NAME-00001-of-{count:05}.gguf, beside the rest.");
+            return Err(Error::unsupported(folder.locate(first), what, remedy));
+        };
+        for number in 2..=count {
+            let name = split.name(number);
+            let gguf::Header { config, tensors, .. } = gguf::read(folder, &name)?;
+            if config.get::<usize>("split.no")? != number - 1 {
+                return Err(config.invalid("split.no", "does not match the file's name"));
+            }
+            self.add_file(name, tensors)?;
+        }
+        match self.config.optional::<usize>("split.tensors.count")? {
+            Some(count) if count != self.tensors.len() => {
+                let problem = format!("is {count}, but the parts hold {}", self.tensors.len());
+                Err(self.config.invalid("split.tensors.count", &problem))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn add_file(&mut self, name: String, tensors: BTreeMap<String, Tensor>) -> Result<()> {
+        if self.tensors.len() + tensors.len() > MAX_TENSORS {
+            let problem = format!("with {name}, the model has more than {MAX_TENSORS} tensors");
+            return Err(Error::damaged(self.config.file(), problem));
+        }
+        let file = self.files.len();
+        self.tensors.extend(tensors.into_iter().map(|(key, at)| (key, Tensor { file, ..at })));
+        self.files.push(name);
+        Ok(())
     }
 
     /// Reads a checkpoint whose tensors were all moved into one file.
@@ -41,9 +89,9 @@ impl Checkpoint {
 
     fn read_config(folder: &dyn Folder, gguf: Option<&str>) -> Result<Self> {
         if let Some(name) = gguf {
-            let gguf::Header { config, vocabulary, tensors, .. } = gguf::read(folder, name)?;
-            let files = vec![name.into()];
-            return Ok(Self { config, files, tensors, vocabulary: Some(vocabulary) });
+            let gguf::Header { config, vocabulary, tensors, length } = gguf::read(folder, name)?;
+            let (files, vocabulary) = (vec![name.into()], Some(vocabulary));
+            return Ok(Self { config, files, tensors, vocabulary, header_bytes: length });
         }
         if !folder.contains("config.json")? {
             return Err(Error::Missing {
@@ -52,7 +100,8 @@ impl Checkpoint {
             });
         }
         let config = Config::read(folder, "config.json")?;
-        Ok(Self { config, files: Vec::new(), tensors: BTreeMap::new(), vocabulary: None })
+        let (files, tensors) = Default::default();
+        Ok(Self { config, files, tensors, vocabulary: None, header_bytes: 0 })
     }
 
     pub fn is_gguf(&self) -> bool {
@@ -87,7 +136,7 @@ fn shards(folder: &dyn Folder) -> Result<Vec<String>> {
         return Ok(vec!["model.safetensors".into()]);
     };
     let shards: BTreeSet<_> = places.into_values().collect();
-    match shards.iter().find(|name| name.contains(['/', '\\', ':'])) {
+    match shards.iter().find(|name| *name == ".." || name.contains(['/', '\\', ':'])) {
         Some(name) => Err(index.invalid("weight_map", &format!("names {name} in another folder"))),
         None => Ok(shards.into_iter().collect()),
     }

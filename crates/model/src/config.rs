@@ -7,6 +7,9 @@ use crate::{Error, Folder, Result};
 
 /// The largest size that a config may give. Products of two stay far inside 64 bits.
 const MAX_SIZE: usize = 1 << 24;
+/// In one JSON file. A parsed value takes up to 200 times its text. The most in use are the
+/// 92,000 tensors in the index of a model that stores its experts singly.
+const MAX_VALUES: usize = 1 << 17;
 
 /// A JSON object or GGUF metadata, with errors that name the file and the key.
 #[derive(Clone, Debug, Default)]
@@ -25,8 +28,12 @@ impl Config {
     pub fn read(folder: &dyn Folder, name: &str) -> Result<Self> {
         let file = folder.locate(name);
         let text = folder.text(name)?;
-        let values = serde_json::from_str(text.as_deref().unwrap_or("{}"))
-            .map_err(|error| Error::damaged(&file, error))?;
+        let text = text.as_deref().unwrap_or("{}");
+        // Every value follows one of these. The few inside strings do no harm.
+        if text.bytes().filter(|byte| b",[{".contains(byte)).count() > MAX_VALUES {
+            return Err(Error::damaged(file, format!("it holds more than {MAX_VALUES} values")));
+        }
+        let values = serde_json::from_str(text).map_err(|error| Error::damaged(&file, error))?;
         Ok(Self::new(file, values))
     }
 

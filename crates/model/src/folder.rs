@@ -47,9 +47,11 @@ impl dyn Folder + '_ {
         if length > MAX_SMALL_FILE {
             return Err(Error::damaged(self.locate(name), "it is larger than 16 MiB"));
         }
-        let text = io::read_to_string(self.stream(name, 0..length)?)
-            .map_err(|error| self.failure(name, error))?;
-        Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+        let mut text = String::with_capacity(length as usize);
+        let mut reader = self.stream(name, 0..length)?;
+        reader.read_to_string(&mut text).map_err(|error| self.failure(name, error))?;
+        text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+        Ok(Some(text))
     }
 
     pub fn failure(&self, name: &str, error: io::Error) -> Error {

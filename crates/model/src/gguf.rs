@@ -43,6 +43,28 @@ pub struct Vocabulary {
     pub scores: Vec<f32>,
 }
 
+/// A name such as `model-00002-of-00003.gguf`: one part of a model in several files.
+pub struct Split<'a> {
+    pub stem: &'a str,
+    /// From 1.
+    pub number: usize,
+    pub count: usize,
+}
+
+impl<'a> Split<'a> {
+    pub fn of(name: &'a str) -> Option<Self> {
+        let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+        let (stem, number) = rest.rsplit_once('-')?;
+        let split = Self { stem, number: number.parse().ok()?, count: count.parse().ok()? };
+        (split.name(split.number) == name).then_some(split)
+    }
+
+    /// The name of another part.
+    pub fn name(&self, number: usize) -> String {
+        format!("{}-{number:05}-of-{:05}.gguf", self.stem, self.count)
+    }
+}
+
 pub fn read(folder: &dyn Folder, name: &str) -> Result<Header> {
     let size = folder.length(name)?;
     let mut parser = Parser {

@@ -1,21 +1,20 @@
 //! The header of a safetensors file: a length, then that much JSON.
+//!
+//! The JSON is read straight into its entries, since a tree of it would take 60 times its size.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::Read;
 
-use serde::Deserialize;
-use serde_json::Value;
+use serde::de::{Error as _, IgnoredAny, IntoDeserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
 use crate::{DType, Error, Folder, Result, Tensor};
 
 const MAX_HEADER: u64 = 16 << 20;
-
-#[derive(Deserialize)]
-struct Entry {
-    dtype: DType,
-    shape: Vec<u64>,
-    data_offsets: [u64; 2],
-}
+/// In a file, and in all the files of a model.
+pub const MAX_TENSORS: usize = 1 << 17;
+const MAX_RANK: usize = 8;
 
 pub fn read(folder: &dyn Folder, name: &str) -> Result<BTreeMap<String, Tensor>> {
     let damaged = |problem: String| Error::damaged(folder.locate(name), problem);
@@ -34,19 +33,85 @@ pub fn read(folder: &dyn Folder, name: &str) -> Result<BTreeMap<String, Tensor>>
     if !(2..=MAX_HEADER).contains(&length) {
         return Err(damaged("it does not begin with a safetensors header of up to 16 MiB".into()));
     }
-    let mut entries: BTreeMap<String, Value> = serde_json::from_slice(&read(8, length)?)
-        .map_err(|error| damaged(format!("its header is not valid ({error})")))?;
-    entries.remove("__metadata__");
+    let header = read(8, length)?;
+    let mut json = serde_json::Deserializer::from_slice(&header);
+    (json.deserialize_map(Table { data: 8 + length }))
+        .and_then(|tensors| json.end().map(|()| tensors))
+        .map_err(|error| damaged(format!("its header is not valid ({error})")))
+}
 
-    let tensor = |(name, entry): (String, Value)| {
-        let Entry { dtype, shape, data_offsets: [start, end] } = serde_json::from_value(entry)
-            .map_err(|error| damaged(format!("the entry of `{name}` is not valid ({error})")))?;
-        let offset = start.saturating_add(8 + length);
-        let tensor = Tensor { dtype, shape, file: 0, offset, stride: None };
-        if !matches!(tensor.dtype, DType::Other(_)) && tensor.bytes() != end.checked_sub(start) {
-            return Err(damaged(format!("the shape of `{name}` does not match its size")));
+/// Reads the tensors of a file whose data begins at this offset.
+struct Table {
+    data: u64,
+}
+
+impl<'de> Visitor<'de> for Table {
+    type Value = BTreeMap<String, Tensor>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a table of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        let mut tensors = BTreeMap::new();
+        while let Some(name) = entries.next_key::<String>()? {
+            if name == "__metadata__" {
+                entries.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            if tensors.len() == MAX_TENSORS {
+                return Err(A::Error::custom(format!("it has more than {MAX_TENSORS} tensors")));
+            }
+            let invalid = |problem| A::Error::custom(format!("in `{name:.200}`, {problem}"));
+            let Entry { dtype, shape, data_offsets: [start, end] } =
+                entries.next_value().map_err(|error| invalid(error.to_string()))?;
+            let offset = start.saturating_add(self.data);
+            let tensor = Tensor { dtype, shape, file: 0, offset, stride: None };
+            let is_known = !matches!(tensor.dtype, DType::Other(_));
+            if is_known && tensor.bytes() != end.checked_sub(start) {
+                return Err(invalid("the shape does not match the size".into()));
+            }
+            tensors.insert(name, tensor);
         }
-        Ok((name, tensor))
-    };
-    entries.into_iter().map(tensor).collect()
+        Ok(tensors)
+    }
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(deserialize_with = "dtype")]
+    dtype: DType,
+    #[serde(deserialize_with = "shape")]
+    shape: Vec<u64>,
+    data_offsets: [u64; 2],
+}
+
+/// Left to itself, a [`DType`] would buffer any value before it found that it is no string.
+fn dtype<'de, D: Deserializer<'de>>(json: D) -> Result<DType, D::Error> {
+    DType::deserialize(String::deserialize(json)?.into_deserializer())
+}
+
+fn shape<'de, D: Deserializer<'de>>(json: D) -> Result<Vec<u64>, D::Error> {
+    struct Shape;
+
+    impl<'de> Visitor<'de> for Shape {
+        type Value = Vec<u64>;
+
+        fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+            formatter.write_str("a list of sizes")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut sizes: A) -> Result<Vec<u64>, A::Error> {
+            let mut shape = Vec::new();
+            while let Some(size) = sizes.next_element()? {
+                if shape.len() == MAX_RANK {
+                    return Err(A::Error::custom(format!("there are over {MAX_RANK} dimensions")));
+                }
+                shape.push(size);
+            }
+            Ok(shape)
+        }
+    }
+
+    json.deserialize_seq(Shape)
 }

@@ -185,11 +185,52 @@ fn deep_nesting_in_a_header_is_refused() {
     header.extend([&ARRAY.to_le_bytes()[..], &1u64.to_le_bytes()].concat().repeat(100_000));
     assert!(Files([("model.gguf", header)].into()).refusal().contains("has the type 9"));
 
-    let mut files = Files::read("granite/hf", &SAFETENSORS);
     let header = format!(r#"{{"a": {{"shape": {}"#, "[".repeat(100_000));
+    assert!(with_header(&header).refusal().contains("header is not valid"));
+}
+
+/// A list of zeros, or of anything, that nearly fills the 16 MiB that a file may have.
+fn many(item: &str) -> String {
+    format!("[{}{item}]", format!("{item},").repeat(16_000_000 / (item.len() + 1)))
+}
+
+fn with_header(header: &str) -> Files {
+    let mut files = Files::read("granite/hf", &SAFETENSORS);
     *files.bytes("model.safetensors") =
         [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
-    assert!(files.refusal().contains("header is not valid"));
+    files
+}
+
+#[test]
+fn a_config_of_millions_of_values_is_refused_before_it_is_parsed() {
+    for name in ["config.json", "model.safetensors.index.json"] {
+        for item in ["0", "[[[[]]]]"] {
+            let mut files = Files::read("granite/hf", &SAFETENSORS);
+            files.0.insert(name, format!(r#"{{"a":{}}}"#, many(item)).into());
+            let refusal = files.refusal();
+            assert!(refusal.contains(name) && refusal.contains("131072 values"), "{refusal}");
+        }
+    }
+}
+
+#[test]
+fn millions_of_values_in_a_safetensors_header_are_not_kept() {
+    let zeros = many("0");
+    for (header, named) in [
+        (r#"{"a": ZEROS}"#, "in `a`"),
+        (r#"{"a": {"dtype": ZEROS}}"#, "expected a string"),
+        (r#"{"a": {"shape": ZEROS}}"#, "over 8 dimensions"),
+        (r#"{"a": {"data_offsets": ZEROS}}"#, "in `a`"),
+        (r#"{"a": {"other": ZEROS}}"#, "missing field"),
+        (r#"{"__metadata__": ZEROS}"#, "the model lacks"),
+    ] {
+        let refusal = with_header(&header.replace("ZEROS", &zeros)).refusal();
+        assert!(refusal.contains(named), "{header}: {refusal}");
+    }
+
+    let entry = |name| format!(r#""{name}":{{"dtype":"F32","shape":[0],"data_offsets":[0,0]}}"#);
+    let entries = Vec::from_iter((0..280_000).map(entry)).join(",");
+    assert!(with_header(&format!("{{{entries}}}")).refusal().contains("131072 tensors"));
 }
 
 #[test]
