@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use siskin_model::{LocalFolder, Spec, Storage, UnitId};
-use siskin_pager::{Access, Pool, Readers, Traffic};
+use siskin_pager::{Access, Checksums, Pool, Readers, Traffic};
 
 use crate::dense::DenseWeights;
 use crate::forward::Forward;
@@ -24,17 +24,19 @@ pub struct Feed<'a> {
 }
 
 /// How to read the weights.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Reading {
     /// By default, whichever measures best.
     pub access: Option<Access>,
     /// Whether experts may be read on a guess.
     pub lookahead: bool,
+    /// What an installed model's weights must match. By default, nothing.
+    pub checksums: Arc<Checksums>,
 }
 
 impl Default for Reading {
     fn default() -> Self {
-        Self { access: None, lookahead: true }
+        Self { access: None, lookahead: true, checksums: Arc::default() }
     }
 }
 
@@ -146,7 +148,7 @@ impl<B: Backend> Engine<B> {
         let paths: Vec<PathBuf> = storage.files.iter().map(|name| folder.0.join(name)).collect();
         let units = (0..storage.units.len()).map(|unit| extents(storage, UnitId(unit))).collect();
         let access = Access::choose(&paths, reading.access)?;
-        let readers = Readers::start(&paths, units, access)?;
+        let readers = Readers::start(&paths, units, access, reading.checksums)?;
         let mut dense = DenseWeights::new(&plan, &readers, homes, stream);
         dense.fill()?;
         Ok(Self {

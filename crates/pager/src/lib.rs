@@ -4,6 +4,7 @@
 //! device memory. A slot belongs to one thread at a time: it travels to a reader and back.
 
 mod access;
+mod checksums;
 mod file;
 mod layout;
 mod pages;
@@ -18,6 +19,7 @@ mod slot;
 mod traffic;
 
 pub use access::Access;
+pub use checksums::{Checksums, Span};
 pub use file::forget_cached;
 pub use layout::{Extent, host_bytes};
 pub use pages::Pages;
@@ -33,6 +35,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("cannot read {}: {source}. Check the disk, and that the file has not changed.", path.display())]
     Read { path: std::path::PathBuf, source: std::io::Error },
+    #[error("{} is damaged: the {length} bytes from byte {offset} fail their checksum. Repair it with `siskin pull` and the model's name.", path.display())]
+    Damaged { path: std::path::PathBuf, offset: u64, length: u32 },
     #[error("the file system of {} has no working direct reads. Use --io auto or --io buffered.", .0.display())]
     NotDirect(std::path::PathBuf),
     #[error("the system refused {} MiB of memory ({source}). Lower --memory.", bytes.div_ceil(1 << 20))]

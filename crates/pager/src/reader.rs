@@ -1,12 +1,14 @@
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::file::WeightFile;
 use crate::layout::{ALIGNMENT, Layout};
-use crate::{Access, Error, Extent, Pages, Result};
+use crate::{Access, Checksums, Error, Extent, Pages, Result, Span};
 
 /// One thread's access to the files. Windows serialises reads on a shared handle.
 pub struct Reader {
     files: Vec<(PathBuf, WeightFile)>,
+    checksums: Arc<Checksums>,
     staging: Option<Pages>,
 }
 
@@ -14,15 +16,27 @@ impl Reader {
     /// The memory that [`stream`](Self::stream) takes on each thread.
     pub const STAGING_BYTES: usize = 4 << 20;
 
-    pub(crate) fn open(paths: &[PathBuf], access: Access) -> Result<Self> {
+    pub fn open(paths: &[PathBuf], access: Access, checksums: Arc<Checksums>) -> Result<Self> {
         let open = |path: &PathBuf| match WeightFile::open(path, access) {
             Ok(file) => Ok((path.clone(), file)),
             Err(source) => Err(Error::Read { path: path.clone(), source }),
         };
-        Ok(Self { files: paths.iter().map(open).collect::<Result<_>>()?, staging: None })
+        Ok(Self { files: paths.iter().map(open).collect::<Result<_>>()?, checksums, staging: None })
     }
 
-    pub(crate) fn read(&self, layout: &Layout, mut memory: &mut [u8]) -> Result<()> {
+    /// Reads extents into memory as their layout says, and checks what was never read before.
+    pub(crate) fn read(
+        &self,
+        extents: &[Extent],
+        layout: &Layout,
+        memory: &mut [u8],
+    ) -> Result<()> {
+        self.read_unchecked(layout, memory)?;
+        let mut pieces = extents.iter().zip(&layout.pieces);
+        pieces.try_for_each(|(&extent, place)| self.check(extent, &memory[place.clone()]))
+    }
+
+    fn read_unchecked(&self, layout: &Layout, mut memory: &mut [u8]) -> Result<()> {
         for read in &layout.reads {
             let (buffer, rest) = memory.split_at_mut(read.length.next_multiple_of(ALIGNMENT));
             let (path, file) = &self.files[read.file];
@@ -31,6 +45,26 @@ impl Reader {
             memory = rest;
         }
         Ok(())
+    }
+
+    /// Checks the spans that an extent touches. `at_hand` has its bytes, or none of them; a span
+    /// that reaches beyond those is read for the purpose.
+    pub fn check(&self, extent: Extent, at_hand: &[u8]) -> Result<()> {
+        self.checksums.check_once(extent, |span @ &Span { offset, length, .. }| {
+            let start = offset.checked_sub(extent.offset).map(|start| start as usize);
+            let intact = match start.and_then(|start| at_hand.get(start..start + length as usize)) {
+                Some(bytes) => span.matches(bytes),
+                None => {
+                    let layout =
+                        Layout::of(&[Extent { offset, length: length as usize, ..extent }]);
+                    let mut memory = Pages::sparse(layout.bytes)?;
+                    self.read_unchecked(&layout, &mut memory)?;
+                    span.matches(&memory[layout.pieces[0].clone()])
+                }
+            };
+            let path = || self.files[extent.file].0.clone();
+            if intact { Ok(()) } else { Err(Error::Damaged { path: path(), offset, length }) }
+        })
     }
 
     /// Passes a unit through a small buffer, for slots that a read cannot land in. `deliver`
@@ -59,7 +93,7 @@ impl Reader {
                 .take_while(|layout| layout.bytes <= Self::STAGING_BYTES)
                 .last()
                 .expect("one part always fits");
-            self.read(&layout, &mut staging)?;
+            self.read(&parts[first..], &layout, &mut staging)?;
             let batch: Vec<_> = (places[first..].iter().zip(layout.pieces))
                 .map(|(&(piece, start), range)| (piece, start, &staging[range]))
                 .collect();

@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use crate::{Access, Error, Extent, Reader, Result, Slot};
+use crate::{Access, Checksums, Error, Extent, Reader, Result, Slot};
 
 pub const READ_THREADS: usize = 4;
 
@@ -63,13 +63,19 @@ pub struct Readers<S> {
 }
 
 impl<S: Slot> Readers<S> {
-    pub fn start(paths: &[PathBuf], units: Vec<Vec<Extent>>, access: Access) -> Result<Arc<Self>> {
+    pub fn start(
+        paths: &[PathBuf],
+        units: Vec<Vec<Extent>>,
+        access: Access,
+        checksums: Arc<Checksums>,
+    ) -> Result<Arc<Self>> {
         let [demands, guesses] = Default::default();
         let queue = Mutex::new(Queue { demands, guesses, running: 0, closed: false });
         let shared = Arc::new(Shared { units, queue, changed: Condvar::new() });
         let mut readers = Self { shared, threads: Vec::new() };
         for _ in 0..READ_THREADS {
-            let (shared, reader) = (readers.shared.clone(), Reader::open(paths, access)?);
+            let shared = readers.shared.clone();
+            let reader = Reader::open(paths, access, checksums.clone())?;
             let thread = thread::Builder::new().name("siskin-read".into());
             readers
                 .threads

@@ -49,7 +49,7 @@ impl HostSlot {
 impl Slot for HostSlot {
     fn load(&mut self, unit: &[Extent], reader: &mut Reader) -> Result<()> {
         let layout = Layout::of(unit);
-        reader.read(&layout, self.room.occupy()?)?;
+        reader.read(unit, &layout, self.room.occupy()?)?;
         self.pieces = layout.pieces;
         Ok(())
     }

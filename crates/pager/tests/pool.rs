@@ -2,9 +2,12 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 
 use siskin_pager::{
-    Access, Error, Extent, HostSlot, Pool, Reader, Readers, Result, Slot, host_bytes,
+    Access, Checksums, Error, Extent, HostSlot, Pool, Reader, Readers, Result, Slot, Span,
+    host_bytes,
 };
 use tempfile::NamedTempFile;
+
+const SPAN_BYTES: usize = 3001;
 
 /// A file of noise, with units of misaligned pieces. The last piece ends the file.
 struct Fixture {
@@ -30,7 +33,11 @@ impl Fixture {
     }
 
     fn readers<S: Slot>(&self, access: Access) -> Arc<Readers<S>> {
-        Readers::start(&[self.file.path().into()], self.units.clone(), access).unwrap()
+        // Every test's reads are checked, in spans that are cut without regard to the units.
+        let spans = (0..).step_by(SPAN_BYTES).zip(self.bytes.chunks(SPAN_BYTES));
+        let checksums = Checksums::new(spans.map(|(at, bytes)| Span::of(at, bytes)).collect());
+        let paths = [self.file.path().into()];
+        Readers::start(&paths, self.units.clone(), access, checksums.into()).unwrap()
     }
 
     fn pool(&self, slots: usize, access: Access) -> Pool<HostSlot> {
@@ -192,4 +199,22 @@ fn streaming_delivers_units_larger_than_the_staging_buffer() {
         Ok::<_, Error>(())
     })
     .unwrap();
+}
+
+#[test]
+fn damage_fails_each_read_of_the_units_that_it_is_in() {
+    let mut fixture = Fixture::new(1, 9000);
+    let unit = |offset, length| vec![Extent { file: 0, offset, length }; 3];
+    // The damaged span lies inside the first unit, and the next two have one end of it each.
+    fixture.units = vec![unit(2000, 9000), unit(0, 3002), unit(6001, 500), unit(6002, 9000)];
+    let mut damaged = fixture.bytes.clone();
+    damaged[4000] ^= 1;
+    std::fs::write(&fixture.file, damaged).unwrap();
+
+    let mut pool = fixture.pool(2, Access::Buffered);
+    for unit in [0, 1, 2, 0] {
+        let error = fixture.fetch(&mut pool, &[unit]).unwrap_err();
+        assert!(matches!(error, Error::Damaged { offset: 3001, .. }), "{unit}: {error}");
+    }
+    fixture.fetch(&mut pool, &[3]).unwrap();
 }

@@ -73,12 +73,21 @@ impl Internal for siskin_model::Error {
     }
 }
 
+impl Internal for siskin_pager::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Damaged { .. } => ErrorKind::Damaged,
+            Self::NotDirect(_) => ErrorKind::Unsupported,
+            Self::Read { .. } | Self::Memory { .. } | Self::Thread(_) => ErrorKind::Io,
+        }
+    }
+}
+
 impl Internal for siskin_engine::Error {
     fn kind(&self) -> ErrorKind {
         match self {
             Self::Model(error) => error.kind(),
-            Self::Pager(siskin_pager::Error::NotDirect(_)) => ErrorKind::Unsupported,
-            Self::Pager(_) => ErrorKind::Io,
+            Self::Pager(error) => error.kind(),
             Self::BudgetTooSmall { .. } => ErrorKind::Budget,
             Self::BadContext { .. } | Self::UnknownToken { .. } => ErrorKind::InvalidInput,
             Self::ContextFull { .. } => ErrorKind::ContextFull,

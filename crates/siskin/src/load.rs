@@ -174,7 +174,7 @@ impl Described {
             Io::Buffered => Some(Access::Buffered),
         };
         let lookahead = std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
-        let reading = Reading { access, lookahead };
+        let reading = Reading { access, lookahead, ..Reading::default() };
         let runner = match backend {
             Backend::Cpu(cpu) => {
                 Engine::load(spec, storage, folder, *cpu, plan, reading).map(boxed)

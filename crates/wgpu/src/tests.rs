@@ -26,7 +26,13 @@ fn upload(device: &Arc<Device>, planes: &[Vec<u8>; 3]) -> Pool<DeviceSlot> {
     let slots =
         DeviceSlot::allocate(device, &[16, DeviceSlot::bytes(&unit)], 2).unwrap().split_off(1);
     let mut pool = Pool::new(
-        Readers::start(&[file.path().into()], vec![unit.into()], Access::Direct).unwrap(),
+        Readers::start(
+            &[file.path().into()],
+            vec![unit.into()],
+            Access::Direct,
+            Default::default(),
+        )
+        .unwrap(),
         slots,
     );
     pool.fill([0]).unwrap();

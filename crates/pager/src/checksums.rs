@@ -1,0 +1,77 @@
+//! Checks each part of a file when it is first read.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::{Extent, Result};
+
+/// A run of bytes in a file, and their XXH3.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Span {
+    pub offset: u64,
+    pub length: u32,
+    pub checksum: u64,
+}
+
+impl Span {
+    /// Spans are short, so that checking one of which a unit has only a part costs little.
+    pub const MAX_BYTES: u32 = 1 << 20;
+
+    pub fn of(offset: u64, bytes: &[u8]) -> Self {
+        Self { offset, length: bytes.len() as u32, checksum: xxh3_64(bytes) }
+    }
+
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.length.into())
+    }
+
+    pub fn matches(&self, bytes: &[u8]) -> bool {
+        *self == Self::of(self.offset, bytes)
+    }
+}
+
+/// The spans of a model's only file, and which of them have passed. They need not begin or end
+/// where units do.
+#[derive(Debug, Default)]
+pub struct Checksums {
+    spans: Vec<Span>,
+    passed: Vec<AtomicBool>,
+}
+
+impl Checksums {
+    /// The memory that each span takes.
+    pub const SPAN_BYTES: u64 = (size_of::<Span>() + size_of::<AtomicBool>()) as u64;
+
+    /// Takes spans that are in order, and do not overlap.
+    pub fn new(spans: Vec<Span>) -> Self {
+        Self { passed: spans.iter().map(|_| AtomicBool::new(false)).collect(), spans }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.spans.len() as u64 * Self::SPAN_BYTES
+    }
+
+    /// Calls `check` for each span that the extent touches, unless it has passed before.
+    pub(crate) fn check_once(
+        &self,
+        extent: Extent,
+        mut check: impl FnMut(&Span) -> Result<()>,
+    ) -> Result<()> {
+        if extent.length == 0 {
+            return Ok(());
+        }
+        let first = self.spans.partition_point(|span| span.end() <= extent.offset);
+        let end =
+            self.spans.partition_point(|span| span.offset < extent.offset + extent.length as u64);
+        for (span, passed) in self.spans[first..end].iter().zip(&self.passed[first..]) {
+            // Two threads may check a span at once, which does no harm.
+            if !passed.load(Relaxed) {
+                check(span)?;
+                passed.store(true, Relaxed);
+            }
+        }
+        Ok(())
+    }
+}
