@@ -18,11 +18,13 @@ import torch
 from fixtures.families import FAMILIES
 from fixtures.formats import write_formats
 from fixtures.real import REPOSITORIES, write_real
+from fixtures.split import write_split
 from fixtures.tiny import write_family
 
 WRITERS: dict[str, Callable[[], None]] = {
     "formats": write_formats,
     **{name: partial(write_family, name) for name in FAMILIES},
+    "split": write_split,
     **{name: partial(write_real, name) for name in REPOSITORIES},
 }
 
@@ -31,7 +33,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="name")
-    names = parser.parse_args().names or ["formats", *FAMILIES]
+    names = parser.parse_args().names or ["formats", *FAMILIES, "split"]
     if unknown := set(names) - set(WRITERS):
         parser.error(f"there is no fixture {unknown.pop()}")
 

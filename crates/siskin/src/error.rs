@@ -16,7 +16,7 @@ pub struct Error {
 pub enum ErrorKind {
     /// A model or one of its files is not there.
     NotFound,
-    /// A file is truncated or malformed.
+    /// A file is truncated, malformed, or fails its checksum.
     Damaged,
     /// A model needs something that Siskin does not implement.
     Unsupported,
@@ -111,11 +111,25 @@ impl Internal for siskin_store::Error {
     fn kind(&self) -> ErrorKind {
         match self {
             Self::Model(error) => error.kind(),
-            Self::NoSuchPath(_) | Self::Unknown(_) | Self::NotOnHub { .. } => ErrorKind::NotFound,
-            Self::Write { .. } | Self::NoHome | Self::Busy(_) | Self::Hub(_) => ErrorKind::Io,
+            Self::NoSuchPath(_)
+            | Self::Unknown(_)
+            | Self::NotInstalled(_)
+            | Self::NotOnHub(_)
+            | Self::NoRevision { .. } => ErrorKind::NotFound,
+            Self::Write { .. }
+            | Self::NoRoom { .. }
+            | Self::Remove { .. }
+            | Self::NoHome
+            | Self::Busy(_)
+            | Self::Hub { .. } => ErrorKind::Io,
+            Self::Damaged(_)
+            | Self::BeyondRepair { .. }
+            | Self::WrongHash(_)
+            | Self::Changed(_) => ErrorKind::Damaged,
             Self::BadName(_)
             | Self::Taken { .. }
             | Self::AlreadyQuantized(_)
+            | Self::AlreadyInstalled(_)
             | Self::WhichFile { .. } => ErrorKind::InvalidInput,
             Self::NewerFormat { .. } => ErrorKind::Unsupported,
             Self::Cancelled => ErrorKind::Cancelled,

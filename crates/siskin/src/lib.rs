@@ -8,10 +8,14 @@
 //!
 //! use siskin::{LoadOptions, Message, Model, Prompt, Store};
 //!
-//! let installed = Store::open()?.pull("granite", &Default::default(), |_| Continue(()))?;
+//! let store = Store::open()?;
+//! let path = match store.find("granite")? {
+//!     Some(path) => path,
+//!     None => store.pull("granite", &Default::default(), |_| Continue(()))?.path,
+//! };
 //! let mut options = LoadOptions::default();
 //! options.memory = Some(600 << 20);
-//! let mut model = Model::load(&installed.path, &options)?;
+//! let mut model = Model::load(path, &options)?;
 //!
 //! let chat = [Message::new("user", "Why is the sky blue?")];
 //! let answer = model.generate(Prompt::Chat(&chat), &Default::default(), |_| Continue(()))?;
@@ -40,4 +44,6 @@ pub use load::{Device, Io, LoadOptions};
 pub use model::Model;
 pub use plan::{Plan, PlanParts};
 pub use score::Score;
-pub use store::{CatalogModel, InstalledModel, PullOptions, PullProgress, Quantize, Store};
+pub use store::{
+    CatalogModel, Damage, InstalledModel, PullOptions, PullProgress, PullStage, Quantize, Store,
+};

@@ -7,7 +7,8 @@ use serde::Serialize;
 use siskin_cpu::{Cpu, Isa};
 use siskin_engine::{Engine, Footprint, Reading, Request, Runner};
 use siskin_model::{Checkpoint, Folder, LocalFolder, Spec, Storage, describe};
-use siskin_pager::Access;
+use siskin_pager::{Access, Checksums, Extent, Reader};
+use siskin_store::{Location, Preview};
 use siskin_text::Text;
 use siskin_wgpu::{Adapter, Gpu};
 
@@ -69,6 +70,9 @@ pub(crate) struct Described {
     storage: Storage,
     /// A model without a tokenizer can still score ids.
     pub text: Result<Text>,
+    checksums: Arc<Checksums>,
+    /// What the checksums take, or will once the model is installed.
+    checksum_bytes: u64,
 }
 
 enum Backend {
@@ -84,10 +88,21 @@ pub(crate) struct Planned {
 }
 
 impl Described {
-    pub fn new(folder: &dyn Folder, checkpoint: Checkpoint) -> Result<Self> {
+    pub fn at(location: &Location) -> Result<Self> {
+        let (checkpoint, checksums) = location.read().map_err(Internal::public)?;
+        let described = Self::new(&location.folder, checkpoint, checksums.bytes())?;
+        Ok(Self { checksums: Arc::new(checksums), ..described })
+    }
+
+    /// A model as it would be installed, which can be planned and not started.
+    pub fn before_pull(preview: Preview) -> Result<Self> {
+        Self::new(&*preview.folder, preview.checkpoint, preview.checksum_bytes)
+    }
+
+    fn new(folder: &dyn Folder, checkpoint: Checkpoint, checksum_bytes: u64) -> Result<Self> {
         let (spec, storage) = describe(&checkpoint).map_err(Internal::public)?;
         let text = Text::load(folder, checkpoint, &spec).map_err(Internal::public);
-        Ok(Self { spec: Arc::new(spec), storage, text })
+        Ok(Self { spec: Arc::new(spec), storage, text, checksums: Arc::default(), checksum_bytes })
     }
 
     /// Plans for the device that the options ask for, and passes that to `next`. With
@@ -142,7 +157,7 @@ impl Described {
             budget: options.memory.unwrap_or(memory.spare),
             context: options.context,
             sequences: 1,
-            other_bytes: driver_bytes,
+            other_bytes: driver_bytes + self.checksum_bytes,
             text_bytes: self.text.as_ref().map_or(0, |text| text.tokenizer.heap_bytes() as u64),
         };
         let plan = siskin_engine::Plan::new(&self.spec, &self.storage, device, request)
@@ -174,7 +189,8 @@ impl Described {
             Io::Buffered => Some(Access::Buffered),
         };
         let lookahead = std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
-        let reading = Reading { access, lookahead, ..Reading::default() };
+        let reading = Reading { access, lookahead, checksums: self.checksums.clone() };
+        self.check_vectors(folder).map_err(Internal::public)?;
         let runner = match backend {
             Backend::Cpu(cpu) => {
                 Engine::load(spec, storage, folder, *cpu, plan, reading).map(boxed)
@@ -184,6 +200,16 @@ impl Described {
             }
         };
         Ok((runner.map_err(Internal::public)?, summary))
+    }
+
+    /// The pager checks what it reads, but the small vectors are read without it.
+    fn check_vectors(&self, folder: &LocalFolder) -> siskin_pager::Result<()> {
+        let paths = Vec::from_iter(self.storage.files.iter().map(|name| folder.0.join(name)));
+        let reader = Reader::open(&paths, Access::Buffered, self.checksums.clone())?;
+        self.storage.vectors.iter().try_for_each(|(_, vector)| {
+            let (file, offset, length) = (vector.file, vector.offset, vector.length as usize);
+            reader.check(Extent { file, offset, length }, &[])
+        })
     }
 }
 

@@ -28,8 +28,7 @@ impl Model {
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let start = Instant::now();
         let location = Location::at(path.as_ref()).map_err(Internal::public)?;
-        let described =
-            Described::new(&location.folder, location.checkpoint().map_err(Internal::public)?)?;
+        let described = Described::at(&location)?;
         let (runner, plan) = described
             .on_device(options, |planned| described.start(&location.folder, planned, options.io))?;
         let Described { spec, text, .. } = described;

@@ -1,7 +1,9 @@
+use std::cell::RefCell;
+use std::fmt;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use siskin_store::{CATALOG, Installed, Location, Progress};
+use siskin_store::{CATALOG, CatalogEntry, Installed, Location, Progress, Reporter, Stage};
 
 use crate::error::Internal;
 use crate::load::Described;
@@ -35,6 +37,10 @@ pub struct CatalogModel {
     pub source: &'static str,
     /// What it is, in a line.
     pub summary: &'static str,
+    /// About how much a pull fetches.
+    pub download_bytes: u64,
+    /// About the least budget that runs it on the CPU, with a context of 4,096 tokens.
+    pub least_memory_bytes: u64,
 }
 
 /// What to do with an unquantized source. Quantized values are always moved as they are.
@@ -62,14 +68,40 @@ pub struct PullOptions {
     pub quantize: Quantize,
 }
 
-/// How far a pull has come.
+/// How far a pull, or a check of an installed model, has come.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct PullProgress {
-    /// Weights fetched so far.
+    /// What is going on.
+    pub stage: PullStage,
+    /// Weights checked or fetched so far. Those that an earlier pull fetched count too.
     pub done_bytes: u64,
-    /// Weights to fetch in all.
+    /// Weights to check or fetch in all, or 0 while that is not known.
     pub total_bytes: u64,
+}
+
+/// What a pull is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PullStage {
+    /// Waiting for another pull under the same name to end.
+    Waiting,
+    /// Checking what is on the disk already.
+    Checking,
+    /// Fetching weights.
+    Fetching,
+    /// Pausing before it repeats a request that failed.
+    Retrying,
+}
+
+/// A file or a tensor that fails its checksum. It displays as its name, and the experts affected.
+#[derive(Clone, Debug)]
+pub struct Damage(String);
+
+impl fmt::Display for Damage {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
 }
 
 impl Store {
@@ -85,15 +117,24 @@ impl Store {
 
     /// The models that have short names.
     pub fn catalog() -> Vec<CatalogModel> {
-        let entries = CATALOG.iter();
-        entries
-            .map(|it| CatalogModel { name: it.name, source: it.repository, summary: it.summary })
-            .collect()
+        let public = |entry: &CatalogEntry| CatalogModel {
+            name: entry.name,
+            source: entry.repository,
+            summary: entry.summary,
+            download_bytes: entry.download_megabytes * 1_000_000,
+            least_memory_bytes: entry.least_mebibytes << 20,
+        };
+        CATALOG.iter().map(public).collect()
     }
 
     /// The installed models by name, with an error in place of any that cannot be read.
     pub fn list(&self) -> Vec<Result<InstalledModel>> {
         self.0.names().iter().map(|name| public(self.0.installed(name))).collect()
+    }
+
+    /// The names of the models whose pull has begun and not ended.
+    pub fn unfinished(&self) -> Vec<String> {
+        self.0.unfinished()
     }
 
     /// The path of an installed name, a catalog name, a hub id or a path. `None` means that the
@@ -102,13 +143,16 @@ impl Store {
         self.0.find(model).map_err(Internal::public)
     }
 
-    /// Installs a catalog name, a hub id or a path, unless it is installed already. The model
-    /// becomes visible only when complete. `HF_ENDPOINT` and `HF_TOKEN` are honoured.
+    /// Installs a catalog name, a hub id or a path. The model becomes visible only when complete,
+    /// and a pull that failed or was cancelled carries on where it stopped. A model that is
+    /// installed already is read whole, and repaired if it is damaged.
+    ///
+    /// `HF_ENDPOINT`, `HF_TOKEN` and `HF_HUB_DOWNLOAD_TIMEOUT` are honoured.
     pub fn pull(
         &self,
         source: &str,
         options: &PullOptions,
-        mut on_progress: impl FnMut(PullProgress) -> ControlFlow<()>,
+        on_progress: impl FnMut(PullProgress) -> ControlFlow<()>,
     ) -> Result<InstalledModel> {
         let quantize = match options.quantize {
             Quantize::Auto => siskin_store::Quantize::Default,
@@ -116,23 +160,50 @@ impl Store {
             Quantize::Eight => siskin_store::Quantize::Bits(8),
             Quantize::None => siskin_store::Quantize::Never,
         };
-        let mut report = |Progress { done, total }| {
-            on_progress(PullProgress { done_bytes: done, total_bytes: total })
-        };
-        public(self.0.pull(source, options.name.as_deref(), quantize, &mut report))
+        let name = options.name.as_deref();
+        public(reporting(on_progress, |reporter| self.0.pull(source, name, quantize, reporter)))
+    }
+
+    /// Reads an installed model whole, and returns what is damaged. [`Self::pull`] repairs that.
+    pub fn verify(
+        &self,
+        model: &str,
+        on_progress: impl FnMut(PullProgress) -> ControlFlow<()>,
+    ) -> Result<Vec<Damage>> {
+        let damage = reporting(on_progress, |reporter| self.0.verify(model, reporter));
+        Ok(damage.map_err(Internal::public)?.into_iter().map(Damage).collect())
+    }
+
+    /// Removes an installed model or an unfinished pull, given its name or its hub id.
+    pub fn remove(&self, model: &str) -> Result<()> {
+        self.0.remove(model).map_err(Internal::public)
     }
 
     /// How a model would use its budget. This reads no weights, so a model that has not been
     /// pulled is planned from its headers on the hub.
     pub fn plan(&self, model: &str, options: &LoadOptions) -> Result<Plan> {
-        let read = |path: PathBuf| {
-            let location = Location::at(&path)?;
-            location.checkpoint().map(|checkpoint| (Box::new(location.folder) as _, checkpoint))
+        let described = match self.find(model)? {
+            Some(path) => Described::at(&Location::at(&path).map_err(Internal::public)?),
+            None => Described::before_pull(self.0.preview(model).map_err(Internal::public)?),
         };
-        let found = self.find(model)?.map_or_else(|| siskin_store::preview(model), read);
-        let (folder, checkpoint) = found.map_err(Internal::public)?;
-        Described::new(&*folder, checkpoint)?.on_device(options, |planned| Ok(planned.summary))
+        described?.on_device(options, |planned| Ok(planned.summary))
     }
+}
+
+fn reporting<T>(
+    on_progress: impl FnMut(PullProgress) -> ControlFlow<()>,
+    work: impl FnOnce(&Reporter) -> T,
+) -> T {
+    let on_progress = RefCell::new(on_progress);
+    work(&Reporter::new(&|Progress { stage, done, total }| {
+        let stage = match stage {
+            Stage::Waiting => PullStage::Waiting,
+            Stage::Checking => PullStage::Checking,
+            Stage::Fetching => PullStage::Fetching,
+            Stage::Retrying => PullStage::Retrying,
+        };
+        on_progress.borrow_mut()(PullProgress { stage, done_bytes: done, total_bytes: total })
+    }))
 }
 
 fn public(installed: siskin_store::Result<Installed>) -> Result<InstalledModel> {

@@ -7,8 +7,12 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error(transparent)]
     Model(#[from] siskin_model::Error),
-    #[error("cannot write {}: {source}. Check the disk, or set SISKIN_HOME to another folder.", path.display())]
+    #[error("cannot write {}: {source}. Check the disk and its free space, and try again; what was fetched is kept.", path.display())]
     Write { path: PathBuf, source: io::Error },
+    #[error("the model needs {} MiB more, but the disk of {} has {} MiB free. Make room, or set SISKIN_HOME to a folder on another disk.", needed.div_ceil(1 << 20), folder.display(), free >> 20)]
+    NoRoom { folder: PathBuf, needed: u64, free: u64 },
+    #[error("cannot remove {}: {source}. Check its permissions, and that nothing is using it.", path.display())]
+    Remove { path: PathBuf, source: io::Error },
     #[error("this user has no data folder. Set SISKIN_HOME to a folder for models.")]
     NoHome,
     #[error("there is no file or folder `{0}`. Check the path.")]
@@ -18,28 +22,51 @@ pub enum Error {
          path that exists. `siskin list` shows the names."
     )]
     Unknown(String),
+    #[error("`{0}` is not an installed model. `siskin list` shows the names.")]
+    NotInstalled(String),
     #[error("`{0}` cannot name a model. Use up to 200 letters, digits, '.', '-' and '_'.")]
     BadName(String),
-    #[error("`{name}` is already installed, from {installed}. Give another --name, or delete {}.", folder.display())]
-    Taken { name: String, installed: String, folder: PathBuf },
-    #[error("another process is pulling `{0}`. Wait for it to end.")]
+    #[error("`{name}` is {} installed, from {from}. Give another --name, or run `siskin rm {name}`.", if *whole { "already" } else { "partly" })]
+    Taken { name: String, from: String, whole: bool },
+    #[error("another process is pulling `{0}`. Stop it, or wait for it to end.")]
     Busy(String),
     #[error("{0} is quantized already, and Siskin never re-encodes weights. Leave out --quantize.")]
     AlreadyQuantized(String),
+    #[error("{} is an installed model already. Run it by its path, or copy the folder.", .0.display())]
+    AlreadyInstalled(PathBuf),
     #[error("{} was installed by a newer Siskin (format {version}). Upgrade Siskin.", folder.display())]
     NewerFormat { folder: PathBuf, version: u64 },
-    #[error("the hub has no model {id}: {url} was not found. Check the name.")]
-    NotOnHub { id: String, url: String },
-    #[error("{id} holds these GGUF files: {}. Choose one by the end of its name, as in {id}:Q4_0.", if files.is_empty() { "none".into() } else { files.join(", ") })]
+    #[error("{} is damaged. Repair it with `siskin pull` and the model's name.", .0.display())]
+    Damaged(PathBuf),
+    #[error("{} cannot be repaired, because {reason}. Remove it with `siskin rm`, and pull it again.", folder.display())]
+    BeyondRepair { folder: PathBuf, reason: String },
+    #[error(
+        "{0} does not match the hub's SHA-256. Pull again to fetch that file anew, or try another mirror."
+    )]
+    WrongHash(String),
+    #[error("{0} is not what it was when the pull began. Pull again to fetch that file anew.")]
+    Changed(String),
+    #[error(
+        "the hub has no model {0} that it will show. Check the name; for a private model, set \
+         HF_TOKEN to a token that may read it."
+    )]
+    NotOnHub(String),
+    #[error("the hub has no revision {revision} of {id}. Pull another source.")]
+    NoRevision { id: String, revision: String },
+    #[error("{id} holds these GGUF files: {}. Choose one by its type or its name, as in {id}:Q4_K_M.", if files.is_empty() { "none".into() } else { files.join(", ") })]
     WhichFile { id: String, files: Vec<String> },
-    #[error("{0}")]
-    Hub(String),
-    #[error("the pull was cancelled.")]
+    #[error("cannot fetch {id}: {source}")]
+    Hub { id: String, source: io::Error },
+    #[error("it was cancelled.")]
     Cancelled,
 }
 
 impl Error {
     pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
         move |source| Self::Write { path: path.into(), source }
+    }
+
+    pub(crate) fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
+        move |source| siskin_model::Error::io(path.display().to_string(), source).into()
     }
 }

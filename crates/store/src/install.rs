@@ -1,20 +1,27 @@
-//! Writes a source into a folder, in the installed format.
+//! Writes a source into a folder in the installed format: afresh, from where an earlier pull
+//! stopped, or where an install is damaged.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::ops::ControlFlow;
 use std::path::Path;
 
-use siskin_model::{Checkpoint, Folder, Role, Usage, describe, gguf};
+use siskin_model::{Checkpoint, Folder, Role, Usage, describe};
+use siskin_pager::Checksums;
+use xxhash_rust::xxh3::xxh3_64;
 
+use crate::checksums::{FileChecksum, RECORD_BYTES};
+use crate::journal::{Fetched, Journal, Opening};
 use crate::layout::Layout;
-use crate::manifest::{GGUF_HEADER, MANIFEST, Manifest, VERSION, WEIGHTS};
-use crate::source::{Opened, Source};
-use crate::transfer::transfer;
-use crate::{Error, Result};
+use crate::manifest::{CHECKSUMS, GGUF_HEADER, MANIFEST, Manifest, Provenance, VERSION, WEIGHTS};
+use crate::origin::Origin;
+use crate::output::{check_room, remove, write_durably};
+use crate::source::Source;
+use crate::transfer::Transfer;
+use crate::verify::{Survey, verify};
+use crate::{Error, Reporter, Result};
 
 /// Small models lose much at 4 bits, and gain little.
 const FOUR_BIT_PARAMETERS: u64 = 8_000_000_000;
+/// The disk that a span takes in the journal, at most.
+const JOURNAL_SPAN_BYTES: u64 = 64;
 
 /// What to do with an unquantized source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,85 +32,156 @@ pub enum Quantize {
     Never,
 }
 
-/// Bytes of weights fetched.
-#[derive(Clone, Copy, Debug)]
-pub struct Progress {
-    pub done: u64,
-    pub total: u64,
+impl Quantize {
+    /// What an earlier pull did.
+    pub(crate) fn recorded(provenance: &Provenance) -> Self {
+        provenance.quantized_bits.map_or(Self::Never, Self::Bits)
+    }
 }
 
 /// A source whose headers have been read.
-struct Prepared {
-    opened: Opened,
-    checkpoint: Checkpoint,
-    bits: Option<usize>,
-    layout: Layout,
+pub struct Prepared<'a> {
+    pub origin: Origin<'a>,
+    pub checkpoint: Checkpoint,
+    pub layout: Layout,
+    pub small_files: Vec<SmallFile>,
+    provenance: Provenance,
 }
 
-fn prepare(source: &Source, quantize: Quantize) -> Result<Prepared> {
-    let opened = source.open()?;
-    let checkpoint = Checkpoint::read(&*opened.folder, opened.gguf.as_deref())?;
-    let (_, storage) = describe(&checkpoint)?;
-    let bits = match (quantize, unquantized_parameters(&checkpoint, &storage.usage)) {
-        (Quantize::Bits(_), None) => return Err(Error::AlreadyQuantized(source.to_string())),
-        (Quantize::Never, _) | (_, None) => None,
-        (Quantize::Bits(bits), _) => Some(bits),
-        (Quantize::Default, Some(count)) => Some(if count < FOUR_BIT_PARAMETERS { 8 } else { 4 }),
-    };
-    Ok(Prepared {
-        layout: Layout::new(&checkpoint, &storage.usage, bits),
-        opened,
-        checkpoint,
-        bits,
-    })
+/// The start of a source file, or all of it, that is copied as it is.
+pub struct SmallFile {
+    /// In the install. It is never one that the source chose.
+    pub name: &'static str,
+    pub from: String,
+    pub bytes: u64,
 }
 
-/// The checkpoint that a default pull would install, and the source's files. It reads no weights.
-pub fn preview(source: &str) -> Result<(Box<dyn Folder>, Checkpoint)> {
-    let Prepared { opened, checkpoint, layout, .. } =
-        prepare(&Source::parse(source)?, Quantize::Default)?;
-    Ok((
-        opened.folder,
-        Checkpoint { files: vec![WEIGHTS.into()], tensors: layout.tensors, ..checkpoint },
-    ))
+impl<'a> Prepared<'a> {
+    fn new(source: &Source, quantize: Quantize, reporter: &Reporter<'a>) -> Result<Self> {
+        let (origin, gguf) = Origin::open(source, reporter)?;
+        let checkpoint = Checkpoint::read(origin.folder(), gguf.as_deref())?;
+        let (_, storage) = describe(&checkpoint)?;
+        let bits = match (quantize, unquantized_parameters(&checkpoint, &storage.usage)) {
+            (Quantize::Bits(_), None) => return Err(Error::AlreadyQuantized(source.to_string())),
+            (Quantize::Never, _) | (_, None) => None,
+            (Quantize::Bits(bits), _) => Some(bits),
+            (Quantize::Default, Some(..FOUR_BIT_PARAMETERS)) => Some(8),
+            (Quantize::Default, Some(_)) => Some(4),
+        };
+        let (source, revision) = (source.to_string(), origin.revision());
+        Ok(Self {
+            layout: Layout::new(&checkpoint, &storage.usage, bits)?,
+            small_files: small_files(origin.folder(), &checkpoint)?,
+            provenance: Provenance { source, revision, quantized_bits: bits },
+            origin,
+            checkpoint,
+        })
+    }
+
+    fn opening(&self) -> Result<Opening> {
+        let names = self.checkpoint.files.iter().chain(self.small_files.iter().map(|it| &it.from));
+        let stamps = names.map(|name| self.origin.stamp(name)).collect::<Result<Vec<_>>>()?;
+        let facts = json(&(VERSION, stamps, &self.layout.tensors));
+        Ok(Opening { provenance: self.provenance.clone(), fingerprint: xxh3_64(&facts) })
+    }
+
+    fn disk_bytes(&self) -> u64 {
+        let records = self.layout.span_count() * (RECORD_BYTES as u64 + JOURNAL_SPAN_BYTES);
+        let small = self.small_files.iter().map(|file| file.bytes);
+        small.fold(self.layout.bytes + records, u64::saturating_add)
+    }
 }
 
+/// What a default pull would install. It takes no weights to tell.
+pub struct Preview {
+    /// The source's files.
+    pub folder: Box<dyn Folder>,
+    pub checkpoint: Checkpoint,
+    /// The memory that a run takes for the checksums.
+    pub checksum_bytes: u64,
+}
+
+impl Preview {
+    pub(crate) fn of(source: &Source) -> Result<Self> {
+        let Prepared { origin, checkpoint, layout, .. } =
+            Prepared::new(source, Quantize::Default, &Reporter::silent())?;
+        Ok(Self {
+            folder: origin.into_folder(),
+            checksum_bytes: layout.span_count() * Checksums::SPAN_BYTES,
+            checkpoint: Checkpoint {
+                files: vec![WEIGHTS.into()],
+                tensors: layout.tensors,
+                ..checkpoint
+            },
+        })
+    }
+}
+
+/// Completes a model in a folder, where `begun` tells of an earlier pull of the same.
 pub fn install(
     source: &Source,
     quantize: Quantize,
-    target: &Path,
-    report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+    begun: Option<&Provenance>,
+    folder: &Path,
+    reporter: &Reporter,
 ) -> Result<()> {
-    let Prepared { opened, checkpoint, bits, layout } = prepare(source, quantize)?;
-    let Opened { folder, gguf, revision } = opened;
-    if let Some(name) = &gguf {
-        copy(&*folder, name, gguf::read(&*folder, name)?.length, &target.join(GGUF_HEADER))?;
-    } else {
-        for name in ["config.json"].into_iter().chain(siskin_text::FILES) {
-            if folder.contains(name)? {
-                copy(&*folder, name, folder.length(name)?, &target.join(name))?;
-            }
-        }
-    }
-
-    let mut progress =
-        Progress { done: 0, total: layout.moves.iter().map(|each| each.source.length).sum() };
-    transfer(&*folder, &checkpoint.files, &layout, &target.join(WEIGHTS), |bytes| {
-        progress.done += bytes;
-        if report(progress).is_break() { Err(Error::Cancelled) } else { Ok(()) }
-    })?;
-
-    let manifest = Manifest {
-        format_version: VERSION,
-        source: source.to_string(),
-        revision,
-        quantized_bits: bits,
-        gguf: gguf.is_some(),
-        tensors: layout.tensors,
+    let again =
+        |begun| Prepared::new(&Source::recorded(begun), Quantize::recorded(begun), reporter);
+    let prepared = match begun.map(again) {
+        // A commit may be gone because the repository's history was rewritten.
+        None | Some(Err(Error::NoRevision { .. })) => Prepared::new(source, quantize, reporter)?,
+        Some(prepared) => prepared?,
     };
-    let json = serde_json::to_vec(&manifest).expect("a manifest is plain data");
-    let path = target.join(MANIFEST);
-    write_durably(&path, &mut json.as_slice()).map(drop).map_err(Error::writing(&path))
+    let opening = prepared.opening()?;
+    let resumed = Journal::resume(folder, &opening)?;
+    if resumed.is_none() {
+        remove(folder)?;
+    }
+    check_room(folder, prepared.disk_bytes())?;
+    let (journal, Fetched { files, spans, mut hashes }) = match resumed {
+        Some(resumed) => resumed,
+        None => (Journal::create(folder, &opening)?, Fetched::default()),
+    };
+
+    let held = Survey::new(folder, files, spans, reporter)?;
+    let transfer = Transfer::new(&prepared, folder, held, Some(journal), reporter)?;
+    let (mut files, spans) = transfer.run(|file| hashes.remove(&file))?;
+    let checksums = spans.encode();
+    files.insert(CHECKSUMS.into(), FileChecksum::of_bytes(&checksums));
+    write_durably(&folder.join(CHECKSUMS), &checksums)?;
+    let Prepared { provenance, layout: Layout { tensors, bytes, .. }, .. } = prepared;
+    let manifest =
+        Manifest { format_version: VERSION, provenance, weight_bytes: bytes, files, tensors };
+    write_durably(&folder.join(MANIFEST), &json(&manifest))
+}
+
+/// Fetches just what is damaged in an install, from the commit that it came from.
+pub fn repair(folder: &Path, manifest: &Manifest, reporter: &Reporter) -> Result<()> {
+    let (held, damage) = verify(folder, manifest, reporter)?;
+    if damage.is_empty() {
+        return Ok(());
+    }
+    let Manifest { provenance, tensors, .. } = manifest;
+    let beyond_repair = |change| {
+        let reason = format!("its source, {}, {change}", provenance.source);
+        Error::BeyondRepair { folder: folder.into(), reason }
+    };
+    let (source, quantize) = (Source::recorded(provenance), Quantize::recorded(provenance));
+    let prepared = match Prepared::new(&source, quantize, reporter) {
+        Ok(prepared) if prepared.layout.tensors == *tensors => prepared,
+        Ok(_) | Err(Error::NoRevision { .. }) => return Err(beyond_repair("has changed")),
+        Err(Error::NoSuchPath(_)) => return Err(beyond_repair("is gone")),
+        Err(error) => return Err(error),
+    };
+    let (mut files, spans) =
+        Transfer::new(&prepared, folder, held, None, reporter)?.run(|_| None)?;
+    let checksums = spans.encode();
+    files.insert(CHECKSUMS.into(), FileChecksum::of_bytes(&checksums));
+    // The old checksums stay, so that what a changed source sent still counts as damage.
+    if files != manifest.files {
+        return Err(beyond_repair("has changed"));
+    }
+    write_durably(&folder.join(CHECKSUMS), &checksums)
 }
 
 /// The number of weights, unless some are quantized.
@@ -116,17 +194,20 @@ fn unquantized_parameters(checkpoint: &Checkpoint, usage: &[Usage]) -> Option<u6
     matrices.map(count).sum()
 }
 
-fn copy(source: &dyn Folder, name: &str, length: u64, path: &Path) -> Result<()> {
-    let copied =
-        write_durably(path, &mut source.stream(name, 0..length)?).map_err(Error::writing(path))?;
-    if copied < length {
-        return Err(source.failure(name, io::ErrorKind::UnexpectedEof.into()).into());
+fn small_files(folder: &dyn Folder, checkpoint: &Checkpoint) -> Result<Vec<SmallFile>> {
+    if checkpoint.is_gguf() {
+        let (from, bytes) = (checkpoint.files[0].clone(), checkpoint.header_bytes);
+        return Ok(vec![SmallFile { name: GGUF_HEADER, from, bytes }]);
     }
-    Ok(())
+    let mut files = Vec::new();
+    for name in ["config.json"].into_iter().chain(siskin_text::FILES) {
+        if folder.contains(name)? {
+            files.push(SmallFile { name, from: name.into(), bytes: folder.length(name)? });
+        }
+    }
+    Ok(files)
 }
 
-fn write_durably(path: &Path, contents: &mut impl Read) -> io::Result<u64> {
-    let mut file = File::create(path)?;
-    let copied = io::copy(contents, &mut file)?;
-    file.sync_all().map(|()| copied)
+fn json(value: &impl serde::Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("it is plain data")
 }

@@ -3,55 +3,11 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use siskin_model::{Checkpoint, Folder, LocalFolder};
+use crate::manifest::Provenance;
+use crate::{CATALOG, CatalogEntry, Error, Result, choice};
 
-use crate::hub::Repository;
-use crate::manifest::Manifest;
-use crate::{CATALOG, Error, Result};
-
-/// A model on this machine: a GGUF file, a folder of safetensors, or an installed model.
-#[derive(Clone, Debug)]
-pub struct Location {
-    pub folder: LocalFolder,
-    gguf: Option<String>,
-}
-
-impl Location {
-    pub fn at(path: &Path) -> Result<Self> {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let parent = LocalFolder(path.parent().unwrap_or(path).into());
-        Ok(match path {
-            _ if path.is_dir() => Self { folder: LocalFolder(path.into()), gguf: lone_gguf(path) },
-            _ if !path.exists() => return Err(Error::NoSuchPath(path.display().to_string())),
-            _ if name.ends_with(".safetensors") => Self { folder: parent, gguf: None },
-            _ => Self { folder: parent, gguf: Some(name.into()) },
-        })
-    }
-
-    pub fn checkpoint(&self) -> Result<Checkpoint> {
-        match (&self.gguf, Manifest::is_in(&self.folder.0)) {
-            (None, true) => Manifest::read(&self.folder.0)?.checkpoint(&self.folder),
-            (gguf, _) => Ok(Checkpoint::read(&self.folder, gguf.as_deref())?),
-        }
-    }
-}
-
-/// A folder that holds one GGUF file and no other model stands for that file.
-fn lone_gguf(folder: &Path) -> Option<String> {
-    if Manifest::is_in(folder) || folder.join("config.json").exists() {
-        return None;
-    }
-    let names =
-        folder.read_dir().ok()?.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    <[String; 1]>::try_from(ggufs(names, "")).ok().map(|[name]| name)
-}
-
-/// The GGUF files whose names end in `tag`, other than vision projectors.
-fn ggufs(names: impl IntoIterator<Item = String>, tag: &str) -> Vec<String> {
-    let ending = format!("{}.gguf", tag.to_lowercase());
-    let fits = |name: &String| name.to_lowercase().ends_with(&ending) && !name.contains("mmproj");
-    names.into_iter().filter(fits).collect()
-}
+/// How Ollama, and a browser's address bar, name the hub.
+const HUB_PREFIXES: [&str; 2] = ["hf.co/", "huggingface.co/"];
 
 /// What can be pulled.
 #[derive(Clone, Debug)]
@@ -65,80 +21,72 @@ pub enum Source {
     Local(PathBuf),
 }
 
-/// A source that is ready to be read.
-pub struct Opened {
-    pub folder: Box<dyn Folder>,
-    pub gguf: Option<String>,
-    pub revision: Option<String>,
-}
-
 impl Source {
     /// Takes a catalog name, a path that exists, or a hub id, in that order.
     pub fn parse(text: &str) -> Result<Self> {
-        let listed = CATALOG.iter().find(|entry| text == entry.name || text == entry.repository);
         let path = Path::new(text);
-        if path.exists() && listed.is_none_or(|entry| text != entry.name) {
-            return Ok(Self::Local(std::path::absolute(path).unwrap_or_else(|_| path.into())));
+        if let Some(entry) = CATALOG.iter().find(|entry| entry.name == text) {
+            Ok(Self::listed(entry))
+        } else if path.exists() {
+            Ok(Self::Local(std::path::absolute(path).unwrap_or_else(|_| path.into())))
+        } else if let Some(source) = Self::on_hub(text) {
+            Ok(source)
+        } else if is_file_name(text) || text.contains(['/', '\\']) {
+            Err(Error::NoSuchPath(text.into()))
+        } else {
+            Err(Error::Unknown(text.into()))
         }
-        if let Some(entry) = listed {
-            return Ok(Self::Hub {
-                id: entry.repository.into(),
-                revision: entry.revision.into(),
-                tag: None,
-            });
+    }
+
+    /// The source of an earlier pull, as the user named it.
+    pub fn named(Provenance { source, revision, .. }: &Provenance) -> Self {
+        let hub = revision.as_ref().and_then(|_| Self::on_hub(source));
+        hub.unwrap_or_else(|| Self::Local(source.into()))
+    }
+
+    /// The same, at the commit that the pull pinned.
+    pub fn recorded(provenance: &Provenance) -> Self {
+        match (Self::named(provenance), provenance.revision.clone()) {
+            (Self::Hub { id, tag, .. }, Some(revision)) => Self::Hub { id, revision, tag },
+            (local, _) => local,
         }
+    }
+
+    fn listed(entry: &CatalogEntry) -> Self {
+        let tag = entry.tag.map(String::from);
+        Self::Hub { id: entry.repository.into(), revision: entry.revision.into(), tag }
+    }
+
+    fn on_hub(text: &str) -> Option<Self> {
+        let address = text.trim_start_matches("https://");
+        let text = HUB_PREFIXES.iter().find_map(|host| address.strip_prefix(host)).unwrap_or(text);
         let (id, tag) = text.split_once(':').map_or((text, None), |(id, tag)| (id, Some(tag)));
-        let is_file = [".gguf", ".safetensors"].iter().any(|ending| text.ends_with(ending));
-        match id.split_once('/') {
-            Some((owner, name))
-                if !is_file && [owner, name].into_iter().chain(tag).all(is_name) =>
-            {
-                Ok(Self::Hub { id: id.into(), revision: "main".into(), tag: tag.map(String::from) })
-            }
-            _ if is_file || text.contains(['/', '\\']) => Err(Error::NoSuchPath(text.into())),
-            _ => Err(Error::Unknown(text.into())),
+        let (owner, name) = id.split_once('/')?;
+        if is_file_name(id) || ![owner, name].into_iter().chain(tag).all(is_name) {
+            return None;
         }
+        // One spelling for each type, so that another does not download it again.
+        let spell = |tag: &str| if is_file_name(tag) { tag.into() } else { tag.to_uppercase() };
+        let tag = tag.filter(|&tag| tag != "latest").map(spell);
+        let is_listed = |entry: &&CatalogEntry| {
+            entry.repository == id && (tag.is_none() || tag.as_deref() == entry.tag)
+        };
+        Some(match CATALOG.iter().find(is_listed) {
+            Some(entry) => Self::listed(entry),
+            None => Self::Hub { id: id.into(), revision: "main".into(), tag },
+        })
     }
 
     /// The name that it is installed under, unless the user gives one.
     pub fn default_name(&self) -> String {
-        match self {
-            Self::Hub { id, tag, .. } => {
-                match CATALOG.iter().find(|entry| entry.repository == id) {
-                    Some(entry) if tag.is_none() => entry.name.into(),
-                    _ => self.to_string().replace('/', "--").replace(':', "-"),
-                }
-            }
-            Self::Local(path) => {
-                let name = path.file_name().unwrap_or_default().to_string_lossy();
-                name.trim_end_matches(".gguf").into()
+        let text = self.to_string();
+        match (self, CATALOG.iter().find(|entry| Self::listed(entry).to_string() == text)) {
+            (Self::Local(path), _) => local_name(path),
+            (Self::Hub { .. }, Some(entry)) => entry.name.into(),
+            (Self::Hub { .. }, None) => {
+                text.trim_end_matches(".gguf").replace('/', "--").replace(':', "-")
             }
         }
-    }
-
-    pub fn open(&self) -> Result<Opened> {
-        let (id, revision, tag) = match self {
-            Self::Hub { id, revision, tag } => (id, revision, tag),
-            Self::Local(path) => {
-                let Location { folder, gguf } = Location::at(path)?;
-                return Ok(Opened { folder: Box::new(folder), gguf, revision: None });
-            }
-        };
-        let mut repository = Repository::new(id, revision);
-        let names = repository.pin()?;
-        let has_safetensors = names.iter().any(|name| name.ends_with(".safetensors"));
-        let all = ggufs(names, "");
-        let gguf = match (tag, &ggufs(all.clone(), tag.as_deref().unwrap_or(""))[..]) {
-            (None, found) if has_safetensors || found.is_empty() => None,
-            (_, [only]) => Some(only.clone()),
-            _ => return Err(Error::WhichFile { id: id.clone(), files: all }),
-        };
-        let revision = Some(repository.revision.clone());
-        let folder: Box<dyn Folder> = Box::new(repository);
-        if gguf.is_none() && !folder.contains("config.json")? {
-            return Err(Error::NotOnHub { id: id.clone(), url: folder.locate("config.json") });
-        }
-        Ok(Opened { folder, gguf, revision })
     }
 }
 
@@ -152,8 +100,60 @@ impl fmt::Display for Source {
     }
 }
 
+/// A GGUF file's name, and else the folder's, or its repository's in the Hugging Face cache.
+fn local_name(path: &Path) -> String {
+    let mut names = path.iter().rev().map(|name| name.to_string_lossy());
+    let last = names.clone().next().unwrap_or_default();
+    let name = match names.clone().take(4).find(|name| name.starts_with("models--")) {
+        _ if last.ends_with(".gguf") => choice::stem(&last).into(),
+        Some(repository) => repository["models--".len()..].into(),
+        None => names.find(|name| !is_file_name(name)).unwrap_or_default().into_owned(),
+    };
+    name.replace(|character| !is_name_character(character), "-")
+}
+
+fn is_file_name(text: &str) -> bool {
+    text.ends_with(".gguf") || text.ends_with(".safetensors")
+}
+
 /// Whether this is safe as one component of a path or a URL.
 pub fn is_name(text: &str) -> bool {
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
-    (1..=200).contains(&text.len()) && !text.starts_with('.') && text.bytes().all(allowed)
+    (1..=200).contains(&text.len()) && !text.starts_with('.') && text.chars().all(is_name_character)
+}
+
+fn is_name_character(character: char) -> bool {
+    character.is_ascii_alphanumeric() || ".-_".contains(character)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_spellings_of_a_hub_id_share_a_name() {
+        for (text, name) in [
+            ("owner/model:q4_k_m", "owner--model-Q4_K_M"),
+            ("hf.co/owner/model:Q4_K_M", "owner--model-Q4_K_M"),
+            ("https://huggingface.co/owner/model", "owner--model"),
+            ("owner/model:latest", "owner--model"),
+            ("owner/model:a-Q4_0.gguf", "owner--model-a-Q4_0"),
+            ("ggml-org/gpt-oss-20b-GGUF", "gpt-oss"),
+            ("ggml-org/gpt-oss-20b-GGUF:mxfp4", "gpt-oss"),
+            ("ggml-org/gpt-oss-20b-GGUF:F16", "ggml-org--gpt-oss-20b-GGUF-F16"),
+        ] {
+            assert_eq!(Source::parse(text).unwrap().default_name(), name, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_path_is_named_after_what_it_holds() {
+        for (path, name) in [
+            ("/a/my model-00002-of-00003.gguf", "my-model"),
+            ("/a/tiny/model.safetensors", "tiny"),
+            ("/hub/models--owner--model/snapshots/0123abc", "owner--model"),
+            ("/hub/models--owner--model/snapshots/0123abc/m-Q8_0.gguf", "m-Q8_0"),
+        ] {
+            assert_eq!(local_name(path.as_ref()), name);
+        }
+    }
 }

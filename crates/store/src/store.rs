@@ -1,11 +1,18 @@
 use std::fs::{self, File, TryLockError};
-use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::install::install;
-use crate::manifest::{Manifest, WEIGHTS};
+use crate::install::{install, repair};
+use crate::journal::{JOURNAL, Journal};
+use crate::manifest::{Manifest, Provenance};
+use crate::output::remove;
+use crate::progress::TICK;
 use crate::source::{Source, is_name};
-use crate::{Error, Progress, Quantize, Result};
+use crate::verify::verify;
+use crate::{Error, Preview, Quantize, Reporter, Result, Stage};
+
+const MODELS: &str = "models";
+const PARTIAL: &str = "partial";
+const LOCKS: &str = "locks";
 
 /// The folder that holds installed models.
 #[derive(Clone, Debug)]
@@ -18,7 +25,6 @@ pub struct Installed {
     pub name: String,
     pub folder: PathBuf,
     pub source: String,
-    pub quantized_bits: Option<usize>,
     pub bytes: u64,
 }
 
@@ -35,101 +41,159 @@ impl Store {
         home.map(Self::at).ok_or(Error::NoHome)
     }
 
-    fn folder(&self, name: &str) -> PathBuf {
-        self.home.join("models").join(name)
+    fn path(&self, area: &str, name: &str) -> PathBuf {
+        self.home.join(area).join(name)
     }
 
-    /// The names of the installed models, in order.
-    pub fn names(&self) -> Vec<String> {
-        let entries = self.home.join("models").read_dir().into_iter().flatten();
+    fn has(&self, area: &str, name: &str) -> bool {
+        is_name(name) && self.path(area, name).is_dir()
+    }
+
+    fn names_in(&self, area: &str) -> Vec<String> {
+        let entries = self.home.join(area).read_dir().into_iter().flatten();
         let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-        let mut names: Vec<_> = names.filter(|name| self.has(name)).collect();
+        let mut names: Vec<_> = names.filter(|name| self.has(area, name)).collect();
         names.sort();
         names
     }
 
-    fn has(&self, name: &str) -> bool {
-        is_name(name) && Manifest::is_in(&self.folder(name))
+    /// The names of the installed models, in order.
+    pub fn names(&self) -> Vec<String> {
+        self.names_in(MODELS)
+    }
+
+    /// The names of the models whose pull has begun and not ended, in order.
+    pub fn unfinished(&self) -> Vec<String> {
+        self.names_in(PARTIAL)
     }
 
     pub fn installed(&self, name: &str) -> Result<Installed> {
-        let folder = self.folder(name);
-        let Manifest { source, quantized_bits, .. } = Manifest::read(&folder)?;
-        let bytes = folder.join(WEIGHTS).metadata().map_or(0, |file| file.len());
-        Ok(Installed { name: name.into(), folder, source, quantized_bits, bytes })
+        let folder = self.path(MODELS, name);
+        let Manifest { provenance, weight_bytes, .. } = Manifest::read(&folder)?;
+        Ok(Installed { name: name.into(), folder, source: provenance.source, bytes: weight_bytes })
+    }
+
+    /// Where the model of this name came from, or is coming from.
+    fn provenance(&self, area: &str, name: &str) -> Option<Provenance> {
+        let folder = self.has(area, name).then(|| self.path(area, name))?;
+        match area {
+            MODELS => Manifest::read(&folder).ok().map(|manifest| manifest.provenance),
+            _ => Journal::opening(&folder).map(|opening| opening.provenance),
+        }
+    }
+
+    /// The name of a model that came from this source, by preference the default one.
+    fn name_of(&self, area: &str, source: &Source) -> Option<String> {
+        let text = source.to_string();
+        let mut names = [source.default_name()].into_iter().chain(self.names_in(area));
+        names.find(|name| self.provenance(area, name).is_some_and(|from| from.source == text))
     }
 
     /// Finds an installed name, a catalog name, a path or a hub id. `None` means: pull it first.
     pub fn find(&self, model: &str) -> Result<Option<PathBuf>> {
-        let name = match self.has(model) {
-            true => model.into(),
-            false => match Source::parse(model)? {
-                Source::Local(_) => return Ok(Some(model.into())),
-                hub => {
-                    let source = hub.to_string();
-                    let from_there =
-                        |name: &String| self.installed(name).is_ok_and(|it| it.source == source);
-                    let mut names = [hub.default_name()].into_iter().chain(self.names());
-                    let Some(name) = names.find(from_there) else { return Ok(None) };
-                    name
-                }
-            },
-        };
-        Ok(Some(self.folder(&name)))
+        if self.has(MODELS, model) {
+            return Ok(Some(self.path(MODELS, model)));
+        }
+        Ok(match Source::parse(model) {
+            Ok(Source::Local(_)) => Some(model.into()),
+            Ok(hub) => self.name_of(MODELS, &hub).map(|name| self.path(MODELS, &name)),
+            Err(_) if self.provenance(PARTIAL, model).is_some() => None,
+            Err(error) => return Err(error),
+        })
     }
 
-    /// Installs a model, which becomes visible only once it is complete. Does nothing if the
-    /// same is already there.
+    /// Installs a model, which becomes visible only once it is complete. Carries on from an
+    /// earlier pull of the same, and repairs the same if it is already there.
     pub fn pull(
         &self,
         source: &str,
         name: Option<&str>,
         quantize: Quantize,
-        report: &mut dyn FnMut(Progress) -> ControlFlow<()>,
+        reporter: &Reporter,
     ) -> Result<Installed> {
-        let source = Source::parse(source)?;
-        let name = name.map_or_else(|| source.default_name(), String::from);
-        if !is_name(&name) {
-            return Err(Error::BadName(name));
-        }
-        let partial = self.home.join("partial").join(&name);
-        let _lock = self.lock(&name)?;
-        if self.has(&name) {
-            return self.same_as(&name, &source, quantize);
-        }
-
-        // What a killed pull left is of no use, and nor is what a failed one leaves.
-        let _ = fs::remove_dir_all(&partial);
-        let folder = self.folder(&name);
-        let outcome = fs::create_dir_all(&partial)
-            .and_then(|()| fs::create_dir_all(self.home.join("models")))
-            .map_err(Error::writing(&self.home))
-            .and_then(|()| install(&source, quantize, &partial, report))
-            .and_then(|()| fs::rename(&partial, &folder).map_err(Error::writing(&folder)));
-        let _ = fs::remove_dir_all(&partial);
-        outcome.and_then(|()| self.installed(&name))
+        let (source, name) = self.resolve(source, name)?;
+        let _lock = loop {
+            match self.lock(&name) {
+                Err(Error::Busy(_)) => reporter.pause(Stage::Waiting, TICK)?,
+                lock => break lock?,
+            }
+        };
+        let folder = self.path(MODELS, &name);
+        let outcome = if self.has(MODELS, &name) {
+            let manifest = Manifest::read(&folder)?;
+            check_same(&name, &manifest.provenance, true, &source, quantize)?;
+            repair(&folder, &manifest, reporter)
+        } else {
+            let (partial, begun) = (self.path(PARTIAL, &name), self.provenance(PARTIAL, &name));
+            begun
+                .iter()
+                .try_for_each(|begun| check_same(&name, begun, false, &source, quantize))?;
+            install(&source, quantize, begun.as_ref(), &partial, reporter)
+                .and_then(|()| relocate(&partial, &folder).map_err(Error::writing(&folder)))
+        };
+        outcome.map_err(|error| reporter.explain(error))?;
+        // Only now, so that a pull that is killed at the very end loses nothing.
+        let _ = fs::remove_file(folder.join(JOURNAL));
+        self.installed(&name)
     }
 
-    fn same_as(&self, name: &str, source: &Source, quantize: Quantize) -> Result<Installed> {
-        let installed = self.installed(name)?;
-        let same_bits = match quantize {
-            Quantize::Default => true,
-            Quantize::Bits(bits) => installed.quantized_bits == Some(bits),
-            Quantize::Never => installed.quantized_bits.is_none(),
-        };
-        if same_bits && installed.source == source.to_string() {
-            return Ok(installed);
+    /// What a default pull would install.
+    pub fn preview(&self, source: &str) -> Result<Preview> {
+        Preview::of(&self.resolve(source, None)?.0)
+    }
+
+    /// What to pull, and under which name. A model's name stands for its source.
+    fn resolve(&self, text: &str, name: Option<&str>) -> Result<(Source, String)> {
+        let parsed = Source::parse(text);
+        if name.is_none() && !matches!(parsed, Ok(Source::Local(_))) {
+            let known = match self.has(MODELS, text) {
+                true => Some(Manifest::read(&self.path(MODELS, text))?.provenance),
+                false => self.provenance(PARTIAL, text).filter(|_| parsed.is_err()),
+            };
+            if let Some(known) = known {
+                return Ok((Source::named(&known), text.into()));
+            }
         }
-        let Installed { name, folder, source, quantized_bits, .. } = installed;
-        let bits = quantized_bits.map_or(String::new(), |bits| format!(" at {bits} bits"));
-        Err(Error::Taken { name, installed: source + &bits, folder })
+        let source = parsed?;
+        match name.map_or_else(|| source.default_name(), String::from) {
+            name if is_name(&name) => Ok((source, name)),
+            name => Err(Error::BadName(name)),
+        }
+    }
+
+    /// Reads a whole install, and names each file and tensor that is damaged.
+    pub fn verify(&self, model: &str, reporter: &Reporter) -> Result<Vec<String>> {
+        let is_installed = |folder: &PathBuf| self.has(MODELS, model) || Manifest::is_in(folder);
+        let folder = self.find(model)?.filter(is_installed);
+        let folder = folder.ok_or_else(|| Error::NotInstalled(model.into()))?;
+        Ok(verify(&folder, &Manifest::read(&folder)?, reporter)?.1)
+    }
+
+    /// Removes a model or an unfinished pull, by its name or its hub id.
+    pub fn remove(&self, model: &str) -> Result<()> {
+        let areas = [MODELS, PARTIAL];
+        let by_source = || {
+            let source = Source::parse(model).ok().filter(|it| matches!(it, Source::Hub { .. }))?;
+            areas.iter().find_map(|area| self.name_of(area, &source))
+        };
+        let by_name = areas.iter().any(|area| self.has(area, model)).then(|| model.into());
+        let name = by_name.or_else(by_source).ok_or_else(|| Error::NotInstalled(model.into()))?;
+
+        let _lock = self.lock(&name)?;
+        let [folder, partial] = areas.map(|area| self.path(area, &name));
+        remove(&partial)?;
+        if self.has(MODELS, &name) {
+            // Out of sight first, so that a removal that is cut short leaves no half of a model.
+            relocate(&folder, &partial).map_err(|source| Error::Remove { path: folder, source })?;
+            remove(&partial)?;
+        }
+        Ok(())
     }
 
     /// The system releases the lock when the process ends, however it ends.
     fn lock(&self, name: &str) -> Result<File> {
-        let folder = self.home.join("locks");
+        let (folder, path) = (self.home.join(LOCKS), self.path(LOCKS, name));
         fs::create_dir_all(&folder).map_err(Error::writing(&folder))?;
-        let path = folder.join(name);
         let file = File::create(&path).map_err(Error::writing(&path))?;
         match file.try_lock() {
             Ok(()) => Ok(file),
@@ -137,4 +201,25 @@ impl Store {
             Err(TryLockError::Error(error)) => Err(Error::writing(&path)(error)),
         }
     }
+}
+
+/// Refuses a pull under a name that something else has.
+fn check_same(
+    name: &str,
+    there: &Provenance,
+    whole: bool,
+    source: &Source,
+    quantize: Quantize,
+) -> Result<()> {
+    let same_bits = [Quantize::Default, Quantize::recorded(there)].contains(&quantize);
+    if same_bits && there.source == source.to_string() {
+        return Ok(());
+    }
+    let bits = there.quantized_bits.map_or(String::new(), |bits| format!(" at {bits} bits"));
+    Err(Error::Taken { name: name.into(), from: format!("{}{bits}", there.source), whole })
+}
+
+fn relocate(from: &Path, to: &Path) -> std::io::Result<()> {
+    to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::rename(from, to)
 }

@@ -2,10 +2,14 @@
 
 mod accuracy;
 mod commands;
+mod damage;
+mod faults;
 mod generation;
 mod hub;
+mod installs;
 mod paging;
 mod pull;
 mod real;
 mod refusals;
+mod sources;
 mod support;

@@ -1,23 +1,15 @@
-use std::fs;
+//! What a pull installs.
+
 use std::ops::ControlFlow::{Break, Continue};
-use std::path::Path;
 
-use serde_json::{Value, json};
-use siskin::{Device, ErrorKind, Score, Store};
+use serde_json::json;
+use siskin::{Device, ErrorKind, PullStage, Store};
 
-use crate::hub::{COMMIT, Hub, Manner};
+use crate::hub::{commit, with_hub};
+use crate::installs::{NAME, PULL, edit_safetensors, score};
 use crate::support::{
     Reference, Siskin, copy_of, edit_json, fixture, load, read_json, temporary, text,
 };
-
-fn with_hub(folder: &Path) -> (Siskin, Hub) {
-    let hub = Hub::serving(folder);
-    (Siskin { endpoint: hub.endpoint(), ..Siskin::new() }, hub)
-}
-
-fn score(path: impl AsRef<Path>, family: &str) -> Score {
-    load(path, Device::Cpu).score(&Reference::of(family).get::<Vec<u32>>("tokens"), None).unwrap()
-}
 
 #[test]
 fn an_install_computes_exactly_what_its_source_does() {
@@ -37,7 +29,7 @@ fn an_install_computes_exactly_what_its_source_does() {
         let manifest = read_json(installed.join("siskin.json"));
         assert_eq!(
             (&manifest["format_version"], &manifest["revision"]),
-            (&1.into(), &COMMIT.into())
+            (&1.into(), &commit(0).into())
         );
         assert!(
             siskin
@@ -45,7 +37,7 @@ fn an_install_computes_exactly_what_its_source_does() {
                 .lines()
                 .any(|line| line.starts_with("mine") && line.ends_with("owner/model"))
         );
-        assert!(hub.served.lock().unwrap().iter().all(|(url, _)| !url.contains("/resolve/main")));
+        assert!(hub.state().served.iter().all(|it| !it.url.contains("/resolve/main")));
     }
 }
 
@@ -89,30 +81,24 @@ fn an_unquantized_source_is_rounded_to_the_bits_asked_for() {
 
 #[test]
 fn unused_tensors_are_not_fetched() {
-    const VISION_BYTES: u64 = 20 << 20;
+    const VISION_BYTES: usize = 9 << 20;
     let source = copy_of("gemma4/hf");
-    let path = source.path().join("model.safetensors");
-    let bytes = fs::read(&path).unwrap();
-    let (header, data) =
-        bytes[8..].split_at(u64::from_le_bytes(bytes[..8].try_into().unwrap()) as usize);
-    let mut header: Value = serde_json::from_slice(header).unwrap();
-    let offsets = [data.len() as u64, data.len() as u64 + VISION_BYTES];
-    header["vision_tower.weight"] =
-        json!({"dtype": "U8", "shape": [VISION_BYTES], "data_offsets": offsets});
-    let header = header.to_string();
-    let vision = vec![0; VISION_BYTES as usize];
-    fs::write(
-        path,
-        [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data, &vision].concat(),
-    )
-    .unwrap();
+    let mut used = 0;
+    edit_safetensors(source.path(), |header, data| {
+        used = data.len();
+        let offsets = [used, used + VISION_BYTES];
+        header["vision_tower.weight"] =
+            json!({"dtype": "U8", "shape": [VISION_BYTES], "data_offsets": offsets});
+        data.resize(used + VISION_BYTES, 0);
+    });
 
     let (siskin, hub) = with_hub(source.path());
-    let fetched = || hub.served.lock().unwrap().iter().map(|answer| answer.1).sum::<usize>();
-    assert!(siskin.succeeds(&["plan", "owner/model"]).contains("18 of 18 experts"));
-    assert!(fetched() < data.len() / 10);
-    siskin.succeeds(&["pull", "owner/model"]);
-    assert!((data.len()..2 * data.len()).contains(&fetched()));
+    let plan = || siskin.succeeds(&["plan", "owner/model", "--device", "cpu", "--memory", "1G"]);
+    let before = plan();
+    assert!(before.contains("18 of 18 experts") && hub.take_fetched() < used / 10);
+    siskin.succeeds(PULL);
+    assert!((used..2 * used).contains(&hub.take_fetched()));
+    assert_eq!(plan(), before);
 }
 
 #[test]
@@ -120,58 +106,72 @@ fn run_pulls_a_catalog_name_once() {
     let (siskin, hub) = with_hub(&fixture("gemma4/hf"));
     let run = |model| siskin.succeeds(&["run", model, "Hi", "--max-tokens", "5"]);
     let first = run("gemma4");
-    let served = std::mem::take(&mut *hub.served.lock().unwrap());
+    let served = std::mem::take(&mut hub.state().served);
     let pinned =
         "mlx-community/gemma-4-26b-a4b-it-4bit/revision/0d77464eeb233a2da68ebf9d7dc4edaac7db956d";
-    assert!(served[0].0.ends_with(pinned), "{served:?}");
+    assert!(served[0].url.ends_with(pinned), "{served:?}");
     assert_eq!(
         [run("gemma4"), run("mlx-community/gemma-4-26b-a4b-it-4bit")],
         [first.clone(), first]
     );
-    assert!(hub.served.lock().unwrap().is_empty());
+    assert!(hub.state().served.is_empty());
 }
 
 #[test]
-fn a_pull_that_fails_leaves_nothing_and_can_be_repeated() {
-    let (siskin, hub) = with_hub(&fixture("granite/hf"));
-    let behave = |manner| *hub.manner.lock().unwrap() = manner;
-    siskin.refuses(&["pull", "owner/absent"], &["no model owner/absent"]);
-    behave(Manner::BreaksOff);
-    siskin.refuses(&["pull", "owner/model"], &["model.safetensors"]);
-    behave(Manner::Gated);
-    siskin.refuses(&["pull", "owner/model"], &["401", "HF_TOKEN"]);
-    for folder in ["models", "partial"] {
-        assert_eq!(siskin.home.path().join(folder).read_dir().unwrap().count(), 0);
-    }
-
-    assert!(
-        siskin
-            .command(&["pull", "owner/model"])
-            .env("HF_TOKEN", "secret")
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
-    behave(Manner::IgnoresRanges);
-    siskin.succeeds(&["pull", "owner/model", "--name", "again"]);
-    let weights = |name: &str| {
-        fs::read(siskin.home.path().join("models").join(name).join("weights.bin")).unwrap()
-    };
-    assert!(weights("owner--model") == weights("again"));
-}
-
-#[test]
-fn a_model_is_invisible_and_locked_while_it_is_pulled() {
-    let (home, source) = (temporary(), fixture("granite/hf"));
-    let (store, source, options) = (Store::at(home.path()), text(&source), Default::default());
+fn a_pull_can_be_cancelled_and_is_invisible_until_it_ends() {
+    let (siskin, source) = (Siskin::new(), fixture("granite/hf"));
+    let (store, source, options) =
+        (Store::at(siskin.home.path()), text(&source), Default::default());
+    let mut reached = 0;
     let cancelled = store.pull(source, &options, |progress| {
         assert!(store.list().is_empty());
-        let rival = store.pull(source, &options, |_| Continue(())).unwrap_err();
-        assert!(rival.to_string().contains("another process"));
-        if progress.done_bytes == progress.total_bytes { Break(()) } else { Continue(()) }
+        let rival = store.pull(source, &options, |progress| {
+            assert_eq!(progress.stage, PullStage::Waiting);
+            Break(())
+        });
+        assert_eq!(rival.unwrap_err().kind(), ErrorKind::Cancelled);
+        reached = progress.done_bytes;
+        if 2 * reached > progress.total_bytes { Break(()) } else { Continue(()) }
     });
-    assert_eq!((cancelled.unwrap_err().kind(), store.list().len()), (ErrorKind::Cancelled, 0));
+    assert_eq!(cancelled.unwrap_err().kind(), ErrorKind::Cancelled);
+    assert!(store.list().is_empty() && store.unfinished() == ["hf"]);
+
+    let installed = store.pull(source, &options, |progress| {
+        assert!(progress.stage == PullStage::Checking || progress.done_bytes > reached);
+        Continue(())
+    });
+    siskin.succeeds(&["pull", source, "--name", NAME]);
+    let weights = std::fs::read(installed.unwrap().path.join("weights.bin")).unwrap();
+    assert!(weights == siskin.contents()["weights.bin"]);
+}
+
+#[test]
+fn an_unfinished_pull_of_a_local_file_that_has_changed_starts_again() {
+    let (siskin, source) = (Siskin::new(), copy_of("granite/hf"));
+    let mut options = siskin::PullOptions::default();
+    (options.name, options.quantize) = (Some(NAME.into()), siskin::Quantize::None);
+    Store::at(siskin.home.path()).pull(text(source.path()), &options, |_| Break(())).unwrap_err();
+    edit_safetensors(source.path(), |_, data| data[..50_000].rotate_left(128));
+    siskin.succeeds(&["pull", NAME]);
+    assert!(score(siskin.installed(NAME), "granite") == score(source.path(), "granite"));
+}
+
+/// These folders are never made again: each is what a released Siskin may have left on a disk.
+#[test]
+fn an_install_of_every_format_version_opens() {
+    let siskin = Siskin::new();
+    siskin.succeeds(&["pull", "granite/mlx"]);
+    for version in 1..=siskin.manifest("mlx")["format_version"].as_u64().unwrap() {
+        let folder = fixture(&format!("installs/{version}"));
+        let reference = Reference(read_json(folder.join("reference.json")));
+        for form in ["hf", "gguf"] {
+            let mut model = load(folder.join(form), Device::Cpu);
+            let score = model.score(&reference.get::<Vec<u32>>("tokens"), None).unwrap();
+            assert!(reference.compare(form, &score).mean_error < 0.05, "{version} {form}");
+            siskin.succeeds(&["verify", text(&folder.join(form))]);
+            siskin.succeeds(&["run", text(&folder.join(form)), "Hi", "--max-tokens", "2"]);
+        }
+    }
 }
 
 #[test]

@@ -15,10 +15,21 @@ use siskin::{Device, Io, LoadOptions, Quantize};
 pub enum Command {
     /// Answer a prompt, or chat if there is none. Pulls the model if needed
     Run(Run),
-    /// Install a model
+    /// Install a model, finish installing it, or repair it
     Pull(Pull),
     /// Show the installed models and the catalog
     List,
+    /// Check an installed model against its checksums
+    Verify {
+        /// An installed name, a hub id, or an installed model's folder
+        model: String,
+    },
+    /// Remove an installed model, or an unfinished pull
+    #[command(name = "rm")]
+    Remove {
+        /// An installed name or a hub id
+        model: String,
+    },
     /// Show where each MiB of the budget goes
     Plan(Plan),
     /// Measure how well a model predicts a text
@@ -116,7 +127,7 @@ pub struct Sampling {
 
 #[derive(Args)]
 pub struct Pull {
-    /// A catalog name, a hub id or a path
+    /// A catalog name, a hub id such as owner/name or owner/name:Q4_K_M, or a path
     pub source: String,
     /// The name to install it under
     #[arg(long)]

@@ -4,6 +4,7 @@ mod arguments;
 mod bench;
 mod input;
 mod models;
+mod progress;
 mod reports;
 mod run;
 
@@ -29,6 +30,8 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::run(arguments),
         Command::Pull(arguments) => models::pull(arguments),
         Command::List => models::list(),
+        Command::Verify { model } => models::verify(&model),
+        Command::Remove { model } => models::remove(&model),
         Command::Plan(arguments) => reports::plan(arguments),
         Command::Score(arguments) => reports::score(arguments),
         Command::Bench(arguments) => bench::bench(arguments),

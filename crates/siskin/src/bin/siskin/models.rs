@@ -1,13 +1,13 @@
-//! `pull` and `list`, and finding the model that another command names.
+//! `pull`, `list`, `verify` and `rm`, and finding the model that another command names.
 
 use std::io::{Write, stdout};
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 use siskin::{InstalledModel, Model, PullOptions, Store};
 
 use crate::arguments::{Load, Pull};
+use crate::progress::PullDisplay;
 use crate::{Result, note};
 
 pub fn pull(arguments: Pull) -> Result {
@@ -21,6 +21,23 @@ pub fn pull(arguments: Pull) -> Result {
         DecimalBytes(bytes),
         path.display()
     ));
+    Ok(())
+}
+
+pub fn verify(model: &str) -> Result {
+    let mut display = PullDisplay::new(model, false);
+    let damage = store_for(model)?.verify(model, move |progress| display.show(progress))?;
+    if damage.is_empty() {
+        note(format_args!("{model} is intact."));
+        return Ok(());
+    }
+    damage.iter().try_for_each(|each| writeln!(stdout(), "{each}"))?;
+    Err(format!("{model} is damaged. Repair it with `siskin pull` and the model's name.").into())
+}
+
+pub fn remove(model: &str) -> Result {
+    Store::open()?.remove(model)?;
+    note(format_args!("Removed {model}."));
     Ok(())
 }
 
@@ -49,28 +66,8 @@ fn fetch(
     options: &PullOptions,
     quiet: bool,
 ) -> Result<InstalledModel> {
-    let bar = progress_bar(
-        "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}",
-        quiet,
-    );
-    bar.set_message(format!("Pulling {source}"));
-    let mut tenths = None;
-    let installed = store.pull(source, options, |progress| {
-        bar.set_length(progress.total_bytes);
-        bar.set_position(progress.done_bytes);
-        // A log gets a few plain lines in place of the bar.
-        let reached = 10 * progress.done_bytes / progress.total_bytes;
-        if !quiet && bar.is_hidden() && tenths.replace(reached) != Some(reached) {
-            note(format_args!(
-                "Pulling {source}: {}% of {}",
-                10 * reached,
-                DecimalBytes(progress.total_bytes)
-            ));
-        }
-        ControlFlow::Continue(())
-    });
-    bar.finish_and_clear();
-    Ok(installed?)
+    let mut display = PullDisplay::new(source, quiet);
+    Ok(store.pull(source, options, move |progress| display.show(progress))?)
 }
 
 /// Shows on standard error, and only if that is a terminal.
@@ -80,29 +77,54 @@ pub fn progress_bar(template: &str, quiet: bool) -> ProgressBar {
 }
 
 pub fn list() -> Result {
-    let mut rows = vec![["NAME".into(), "SIZE".into(), "SOURCE".into()]];
-    for entry in Store::open()?.list() {
+    let store = Store::open()?;
+    let mut installed = Vec::new();
+    for entry in store.list() {
         match entry {
-            Ok(model) => {
-                rows.push([model.name, DecimalBytes(model.bytes).to_string(), model.source])
-            }
+            Ok(model) => installed.push([model.name, size(model.bytes), model.source]),
             Err(error) => note(format_args!("warning: {error}")),
         }
     }
+    let mut catalog = Store::catalog();
+    catalog.retain(|model| installed.iter().all(|row| row[0] != model.name));
+    let catalog = Vec::from_iter(catalog.iter().map(|model| {
+        let memory = format!("{} MiB", model.least_memory_bytes >> 20);
+        [model.name.into(), size(model.download_bytes), memory, model.summary.into()]
+    }));
+
     let mut out = stdout().lock();
-    let width = rows.iter().map(|row| row[0].len()).max().unwrap_or(0);
-    if rows.len() == 1 {
+    if installed.is_empty() {
         writeln!(out, "No model is installed.")?;
     } else {
-        rows.iter().try_for_each(|[name, size, source]| {
-            writeln!(out, "{name:width$}  {size:>10}  {source}")
-        })?;
+        write!(out, "{}", table(["NAME", "SIZE", "SOURCE"], &installed))?;
     }
+    if let names @ [_, ..] = &store.unfinished()[..] {
+        writeln!(out, "\nUnfinished, for `siskin pull` or `siskin rm`: {}", names.join(", "))?;
+    }
+    if !catalog.is_empty() {
+        write!(out, "\n{}", table(["TO PULL", "DOWNLOAD", "LEAST MEMORY", "MODEL"], &catalog))?;
+    }
+    Ok(())
+}
 
-    let mut others = Store::catalog();
-    others.retain(|model| rows.iter().all(|row| row[0] != model.name));
-    if !others.is_empty() {
-        writeln!(out, "\nTo pull:")?;
+fn size(bytes: u64) -> String {
+    match bytes {
+        ..1_000_000_000 => DecimalBytes(bytes).to_string(),
+        _ => format!("{:.1} GB", bytes as f64 / 1e9),
     }
-    Ok(others.iter().try_for_each(|model| writeln!(out, "  {:8} {}", model.name, model.summary))?)
+}
+
+/// Rows of a name, figures, and free text.
+fn table<const N: usize>(headings: [&str; N], rows: &[[String; N]]) -> String {
+    let headings = headings.map(String::from);
+    let rows = || [&headings].into_iter().chain(rows);
+    let cell = |(column, text): (usize, &String)| {
+        let width = rows().map(|row| row[column].len()).max().unwrap_or(0);
+        match column {
+            0 => format!("{text:width$}  "),
+            _ if column == N - 1 => format!("{text}\n"),
+            _ => format!("{text:>width$}  "),
+        }
+    };
+    rows().flat_map(|row| row.iter().enumerate().map(cell)).collect()
 }

@@ -1,0 +1,216 @@
+//! Requests to the hub, and to wherever it redirects them.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::time::Duration;
+use std::{env, io};
+
+use ureq::http::Uri;
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body};
+
+use super::retry::{Failure, asked_pause, persist};
+use crate::Reporter;
+
+const MAX_REDIRECTS: usize = 10;
+/// A connection that is silent for this long is dropped, and made again.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+
+pub type Response = ureq::http::Response<Body>;
+
+pub enum Request {
+    Whole,
+    Part(Range<u64>),
+    /// What the hub itself says of a file. It is not followed to another host.
+    Head,
+}
+
+pub struct Client<'a> {
+    agent: Agent,
+    endpoint: String,
+    token: Option<String>,
+    reporter: Reporter<'a>,
+    has_answered: Cell<bool>,
+}
+
+impl<'a> Client<'a> {
+    /// Honours the variables that Hugging Face's own client does.
+    pub fn from_environment(reporter: Reporter<'a>) -> Self {
+        let variable = |name| {
+            env::var(name).ok().map(|value| value.trim().to_owned()).filter(|it| !it.is_empty())
+        };
+        let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse().ok());
+        let seconds = seconds.filter(|seconds| (0.01..1e6).contains(seconds));
+        let patience = seconds.map_or(DEFAULT_PATIENCE, Duration::from_secs_f64);
+        let config = Agent::config_builder()
+            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
+            .user_agent(concat!("siskin/", env!("CARGO_PKG_VERSION")))
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .timeout_connect(Some(patience))
+            .timeout_per_read(Some(patience));
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        Self {
+            agent: config.build().into(),
+            endpoint: endpoint.trim_end_matches('/').into(),
+            token: variable("HF_TOKEN"),
+            reporter,
+            has_answered: false.into(),
+        }
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("{}/{path}", self.endpoint)
+    }
+
+    /// Repeats an attempt for as long as its failures may pass.
+    pub fn persist<T>(&self, attempt: impl FnMut() -> Result<T, Failure>) -> io::Result<T> {
+        persist(&self.reporter, attempt)
+    }
+
+    /// Makes one attempt. Each begins at the hub, which signs a fresh redirect if one has expired.
+    pub fn send(&self, url: &str, request: Request) -> Result<Response, Failure> {
+        let mut url = url.to_owned();
+        for _ in 0..MAX_REDIRECTS {
+            let response = self.call(&url, &request)?;
+            match (response.status().as_u16(), header(&response, "location")) {
+                (301..=303 | 307 | 308, Some(location)) => url = join(&url, location),
+                (status @ (408 | 429 | 500 | 502..=599), _) => {
+                    let problem = format!("the hub answered {status}");
+                    return Err(Failure::Passing { problem, pause: asked_pause(&response) });
+                }
+                (status @ (400 | 401 | 403 | 410), _) if !self.is_hub(&url) => {
+                    let problem =
+                        format!("the hub's link to {} was refused ({status})", site(&url));
+                    return Err(Failure::Passing { problem, pause: None });
+                }
+                _ => return Ok(response),
+            }
+            if matches!(request, Request::Head) && !self.is_hub(&url) {
+                return Ok(response);
+            }
+        }
+        Err(Failure::Lasting("the hub redirects it without end. Try another mirror.".into()))
+    }
+
+    fn call(&self, url: &str, request: &Request) -> Result<Response, Failure> {
+        let mut call = match request {
+            Request::Whole => self.agent.get(url),
+            Request::Head => self.agent.head(url),
+            Request::Part(Range { start, end }) => {
+                self.agent.get(url).header("Range", format!("bytes={start}-{}", end - 1))
+            }
+        };
+        if let Some(token) = self.token.as_ref().filter(|_| self.is_hub(url)) {
+            call = call.header("Authorization", format!("Bearer {token}"));
+        }
+        let response = call.call().map_err(|error| match error {
+            _ if self.has_answered.get() => Failure::broken(error),
+            ureq::Error::Timeout(ureq::Timeout::Connect) => self.unreachable(error),
+            ureq::Error::Timeout(_) => Failure::broken(error),
+            // Someone who is offline should hear of it at once.
+            _ => self.unreachable(error),
+        })?;
+        self.has_answered.set(true);
+        Ok(response)
+    }
+
+    fn unreachable(&self, error: ureq::Error) -> Failure {
+        Failure::Lasting(format!("{error}. Check the connection to {}.", self.endpoint))
+    }
+
+    fn is_hub(&self, url: &str) -> bool {
+        address(url).is_some_and(|address_of_url| Some(address_of_url) == address(&self.endpoint))
+    }
+
+    /// Explains a status that the caller has no use for.
+    pub fn refusal(&self, response: &Response) -> Failure {
+        let status = response.status().as_u16();
+        let token = match self.token {
+            Some(_) => "check that HF_TOKEN is of that account and may read it",
+            None => "set HF_TOKEN to a token of that account",
+        };
+        Failure::Lasting(match (status, header(response, "x-error-code")) {
+            (_, Some("GatedRepo")) => format!(
+                "the model is gated ({status}). Accept its terms on its page at {}, and {token}.",
+                self.endpoint
+            ),
+            (401 | 403, _) => format!(
+                "the hub refused it ({status}). Check the name. A gated or private model needs an \
+                 account with access: {token}."
+            ),
+            _ => format!("the hub answered {status}. Try again later, or try another mirror."),
+        })
+    }
+}
+
+pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// Where the part that was sent begins, and the size of the file.
+pub fn content_range(response: &Response) -> Option<(u64, u64)> {
+    let (start, rest) =
+        header(response, "content-range")?.strip_prefix("bytes ")?.split_once('-')?;
+    Some((start.parse().ok()?, rest.split_once('/')?.1.parse().ok()?))
+}
+
+/// The scheme, the host and the port.
+fn address(url: &str) -> Option<(String, String, u16)> {
+    let uri: Uri = url.parse().ok()?;
+    let scheme = uri.scheme_str()?.to_ascii_lowercase();
+    let port = uri.port_u16().unwrap_or(if scheme == "https" { 443 } else { 80 });
+    Some((scheme, uri.host()?.to_ascii_lowercase(), port))
+}
+
+/// A URL up to its path.
+fn site(url: &str) -> &str {
+    let host = url.find("://").map_or(0, |at| at + 3);
+    &url[..url[host..].find(['/', '?']).map_or(url.len(), |at| host + at)]
+}
+
+/// Where a redirect leads.
+fn join(url: &str, location: &str) -> String {
+    let path = url.split('?').next().unwrap_or(url);
+    let kept = match location {
+        _ if location.starts_with("http://") || location.starts_with("https://") => "",
+        _ if location.starts_with("//") => &url[..url.find("//").unwrap_or(0)],
+        _ if location.starts_with('/') => site(url),
+        _ if location.starts_with('?') => path,
+        _ => &path[..path.rfind('/').map_or(0, |at| at + 1)],
+    };
+    format!("{kept}{location}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_may_be_relative_in_any_way() {
+        for (location, url) in [
+            ("http://other.test/c", "http://other.test/c"),
+            ("//other.test/c", "https://other.test/c"),
+            ("/c?x=/y", "https://hub.test:8/c?x=/y"),
+            ("?y", "https://hub.test:8/a/b?y"),
+            ("c", "https://hub.test:8/a/c"),
+        ] {
+            assert_eq!(join("https://hub.test:8/a/b?x=/z", location), url);
+        }
+    }
+
+    #[test]
+    fn the_hub_is_one_scheme_host_and_port() {
+        let hub = address("https://hub.test");
+        assert_eq!(address("https://HUB.test:443/a"), hub);
+        for other in [
+            "http://hub.test/a",
+            "https://hub.test:8/a",
+            "https://files.hub.test/a",
+            "https://hub.test.other.test/a",
+            "https://hub.test@other.test/a",
+        ] {
+            assert_ne!(address(other), hub, "{other}");
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A repository of a Hugging Face hub, as a folder.
+
+mod client;
+mod download;
+mod retry;
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::ops::Range;
+
+use hex::FromHex;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use siskin_model::Folder;
+
+use self::client::{Client, Request, content_range, header};
+use self::download::Download;
+use self::retry::Failure;
+use crate::{Error, Reporter, Result};
+
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
+
+pub struct Repository<'a> {
+    client: Client<'a>,
+    id: String,
+    revision: String,
+    sizes: Memo<Option<u64>>,
+    hashes: Memo<Option<[u8; 32]>>,
+    ignores_ranges: Cell<bool>,
+}
+
+/// What the hub says of a revision.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Listing {
+    sha: String,
+    siblings: Vec<Sibling>,
+}
+
+#[derive(Deserialize)]
+struct Sibling {
+    rfilename: String,
+}
+
+impl<'a> Repository<'a> {
+    /// Pins the revision to a commit, so that a repository that moves cannot mix versions, and
+    /// returns the names of its files. A mirror that serves only files gives neither, and is then
+    /// asked for the revision as it was named.
+    pub fn pin(id: &str, revision: &str, reporter: Reporter<'a>) -> Result<(Self, Vec<String>)> {
+        let client = Client::from_environment(reporter);
+        let url = client.url(&format!("api/models/{id}/revision/{revision}"));
+        let list = || {
+            let mut response = client.send(&url, Request::Whole)?;
+            Ok(match (response.status().as_u16(), header(&response, "x-error-code")) {
+                (200, _) => {
+                    let body = response.body_mut().read_to_vec().map_err(Failure::broken)?;
+                    Ok(serde_json::from_slice(&body).unwrap_or_default())
+                }
+                (_, Some("RevisionNotFound")) => {
+                    Err(Error::NoRevision { id: id.into(), revision: revision.into() })
+                }
+                (_, Some("GatedRepo")) => return Err(client.refusal(&response)),
+                // To a stranger, the hub does not tell a missing model from a private one.
+                (_, Some("RepoNotFound")) | (401, _) => Err(Error::NotOnHub(id.into())),
+                (404, _) => Ok(Listing::default()),
+                _ => return Err(client.refusal(&response)),
+            })
+        };
+        let Listing { sha, siblings } =
+            client.persist(list).map_err(|source| Error::Hub { id: id.into(), source })??;
+
+        let is_commit = !sha.is_empty() && sha.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let repository = Self {
+            client,
+            id: id.into(),
+            revision: if is_commit { sha } else { revision.into() },
+            sizes: Memo::default(),
+            hashes: Memo::default(),
+            ignores_ranges: false.into(),
+        };
+        let names = siblings.into_iter().map(|sibling| sibling.rfilename);
+        Ok((repository, names.filter(|name| stays_inside(name)).collect()))
+    }
+
+    pub fn revision(&self) -> &str {
+        &self.revision
+    }
+
+    pub fn ignores_ranges(&self) -> bool {
+        self.ignores_ranges.get()
+    }
+
+    /// The hub has one for each large file. A mirror need not.
+    pub fn sha256(&self, name: &str) -> io::Result<Option<[u8; 32]>> {
+        let ask = || {
+            let response = self.client.send(&self.locate(name), Request::Head)?;
+            // A server that names no commit is no hub, and its tags may mean anything.
+            let own = header(&response, "x-repo-commit").and(header(&response, "etag"));
+            let tag = header(&response, "x-linked-etag").or(own).unwrap_or_default();
+            Ok(FromHex::from_hex(tag.trim_start_matches("W/").trim_matches('"')).ok())
+        };
+        self.hashes.get(name, || self.client.persist(ask))
+    }
+}
+
+impl Folder for Repository<'_> {
+    fn locate(&self, name: &str) -> String {
+        let name = utf8_percent_encode(name, ESCAPED);
+        self.client.url(&format!("{}/resolve/{}/{name}", self.id, self.revision))
+    }
+
+    fn size(&self, name: &str) -> io::Result<Option<u64>> {
+        let ask = || {
+            let response = self.client.send(&self.locate(name), Request::Part(0..1))?;
+            let size = match response.status().as_u16() {
+                200 => {
+                    let size = response.body().content_length();
+                    self.ignores_ranges.update(|ignores| ignores || size > Some(1));
+                    size
+                }
+                206 => content_range(&response).map(|(_, size)| size),
+                404 => return Ok(None),
+                416 => Some(0),
+                _ => return Err(self.client.refusal(&response)),
+            };
+            let unknown = "the hub did not give its size. Try another mirror.";
+            size.map(Some).ok_or_else(|| Failure::Lasting(unknown.into()))
+        };
+        self.sizes.get(name, || self.client.persist(ask))
+    }
+
+    fn open(&self, name: &str, range: Range<u64>) -> io::Result<Box<dyn Read + '_>> {
+        let size = self.size(name)?.ok_or(io::ErrorKind::NotFound)?;
+        Ok(Box::new(Download::new(&self.client, self.locate(name), size, range)))
+    }
+}
+
+/// Names from the hub go only into URLs and messages, never into paths. Even so, none may lead
+/// out of the repository or steer a terminal.
+fn stays_inside(name: &str) -> bool {
+    !name.contains(|character: char| character == '\\' || character.is_control())
+        && name.split('/').all(|part| !["", ".", ".."].contains(&part))
+}
+
+/// Answers about files, each of which is asked for once.
+#[derive(Default)]
+struct Memo<T>(RefCell<HashMap<String, T>>);
+
+impl<T: Copy> Memo<T> {
+    fn get(&self, name: &str, ask: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+        if let Some(&answer) = self.0.borrow().get(name) {
+            return Ok(answer);
+        }
+        let answer = ask()?;
+        self.0.borrow_mut().insert(name.into(), answer);
+        Ok(answer)
+    }
+}

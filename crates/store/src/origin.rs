@@ -1,0 +1,85 @@
+use std::time::UNIX_EPOCH;
+
+use siskin_model::{Folder, LocalFolder};
+
+use crate::hub::Repository;
+use crate::source::Source;
+use crate::{Error, Location, Reporter, Result, choice};
+
+/// The files of a source, ready to be read.
+pub enum Origin<'a> {
+    Local(LocalFolder),
+    Hub(Box<Repository<'a>>),
+}
+
+impl<'a> Origin<'a> {
+    /// Also returns the GGUF file to read, if the model is one.
+    pub fn open(source: &Source, reporter: &Reporter<'a>) -> Result<(Self, Option<String>)> {
+        let (id, revision, tag) = match source {
+            Source::Hub { id, revision, tag } => (id, revision, tag.as_deref()),
+            Source::Local(path) => {
+                let location = Location::at(path)?;
+                if location.is_installed() {
+                    return Err(Error::AlreadyInstalled(path.clone()));
+                }
+                return Ok((Self::Local(location.folder), location.gguf));
+            }
+        };
+        let (repository, names) = Repository::pin(id, revision, reporter.clone())?;
+        let origin = Self::Hub(repository.into());
+        let has_safetensors = names.iter().any(|name| name.ends_with(".safetensors"));
+        let models = choice::models(&names);
+        if tag.is_none() && (has_safetensors || models.is_empty()) {
+            let exists = !names.is_empty() || origin.folder().contains("config.json")?;
+            return if exists { Ok((origin, None)) } else { Err(Error::NotOnHub(id.clone())) };
+        }
+        match choice::choose(&models, tag) {
+            Some(name) => Ok((origin, Some(name.clone()))),
+            None => Err(Error::WhichFile { id: id.clone(), files: models }),
+        }
+    }
+
+    pub fn folder(&self) -> &(dyn Folder + 'a) {
+        match self {
+            Self::Local(folder) => folder,
+            Self::Hub(repository) => &**repository,
+        }
+    }
+
+    pub fn into_folder(self) -> Box<dyn Folder + 'a> {
+        match self {
+            Self::Local(folder) => Box::new(folder),
+            Self::Hub(repository) => repository,
+        }
+    }
+
+    pub fn revision(&self) -> Option<String> {
+        match self {
+            Self::Local(_) => None,
+            Self::Hub(repository) => Some(repository.revision().into()),
+        }
+    }
+
+    /// Whether a read can begin anywhere, and not only at the start of a file.
+    pub fn can_seek(&self) -> bool {
+        !matches!(self, Self::Hub(repository) if repository.ignores_ranges())
+    }
+
+    pub fn sha256(&self, name: &str) -> Result<Option<[u8; 32]>> {
+        let Self::Hub(repository) = self else { return Ok(None) };
+        Ok(repository.sha256(name).map_err(|error| self.folder().failure(name, error))?)
+    }
+
+    /// Words that change when a file does.
+    pub fn stamp(&self, name: &str) -> Result<String> {
+        let version = match self {
+            Self::Hub(_) => self.sha256(name)?.map(hex::encode),
+            Self::Local(folder) => {
+                let time = folder.0.join(name).metadata().and_then(|file| file.modified()).ok();
+                let age = time.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+                age.map(|age| age.as_nanos().to_string())
+            }
+        };
+        Ok(format!("{name} {} {}", self.folder().length(name)?, version.unwrap_or_default()))
+    }
+}
