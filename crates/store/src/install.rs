@@ -161,14 +161,18 @@ pub fn repair(folder: &Path, manifest: &Manifest, reporter: &Reporter) -> Result
     if damage.is_empty() {
         return Ok(());
     }
-    let Manifest { provenance, tensors, .. } = manifest;
+    let Manifest { provenance, tensors, weight_bytes, .. } = manifest;
     let beyond_repair = |change| {
         let reason = format!("its source, {}, {change}", provenance.source);
         Error::BeyondRepair { folder: folder.into(), reason }
     };
     let (source, quantize) = (Source::recorded(provenance), Quantize::recorded(provenance));
     let prepared = match Prepared::new(&source, quantize, reporter) {
-        Ok(prepared) if prepared.layout.tensors == *tensors => prepared,
+        Ok(prepared)
+            if prepared.layout.tensors == *tensors && prepared.layout.bytes == *weight_bytes =>
+        {
+            prepared
+        }
         Ok(_) | Err(Error::NoRevision { .. }) => return Err(beyond_repair("has changed")),
         Err(Error::NoSuchPath(_)) => return Err(beyond_repair("is gone")),
         Err(error) => return Err(error),

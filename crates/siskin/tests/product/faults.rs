@@ -130,6 +130,14 @@ fn a_busy_hub_is_asked_again_no_sooner_than_it_says() {
 }
 
 #[test]
+fn the_very_first_request_is_repeated_too() {
+    let (siskin, hub) = setting();
+    hub.state().refusals.extend([0, 502, 429]);
+    siskin.succeeds(PULL);
+    assert_clean(&siskin);
+}
+
+#[test]
 fn a_hub_that_stays_busy_ends_the_pull_and_nothing_is_lost() {
     let (siskin, hub) = setting();
     hub.state().faults.push_back(Fault::Drops(230_000));

@@ -18,7 +18,7 @@ use crate::support::Siskin;
 
 pub const TOKEN: &str = "secret";
 /// A request for more than this is taken to be one for weights, and meets the next fault.
-const LARGE: u64 = 50_000;
+const LARGE: usize = 50_000;
 
 #[derive(Clone, Copy)]
 pub enum Fault {
@@ -39,6 +39,8 @@ pub struct State {
     /// The last is `main`. One whose folder is gone is no longer in the history.
     pub commits: Vec<PathBuf>,
     pub faults: VecDeque<Fault>,
+    /// The hub's next answers, to any request: a status, or 0 to hang up.
+    pub refusals: VecDeque<u16>,
     pub gated: bool,
     pub ignores_ranges: bool,
     /// Listed, and served as the folder's `model.gguf`.
@@ -137,7 +139,11 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>, files: Option<&str>) -> i
 
     let mut state = state.lock().unwrap();
     let Answer { status, headers, body, fault } = match files {
-        Some(files) => state.answer_as_hub(&request, files),
+        Some(files) => match state.refusals.pop_front() {
+            Some(0) => return Ok(()),
+            Some(status) => answer(status, r#"RateLimit: "api";r=0;t=0"#),
+            None => state.answer_as_hub(&request, files),
+        },
         None => state.send_file(&request),
     };
     let bytes = match fault {
@@ -210,7 +216,7 @@ impl State {
         let bytes = self.file(index.parse().unwrap(), name).unwrap();
         let (first, last) = request.headers["range"]["bytes=".len()..].split_once('-').unwrap();
         let (first, last): (usize, usize) = (first.parse().unwrap(), last.parse().unwrap());
-        let fault = self.faults.pop_front_if(|_| (last - first) as u64 > LARGE);
+        let fault = self.faults.pop_front_if(|_| last - first > LARGE);
         self.signature += u32::from(matches!(fault, Some(Fault::Expires)));
         if signature != self.signature.to_string() {
             return answer(403, "Server: expired");

@@ -79,6 +79,45 @@ fn an_unquantized_source_is_rounded_to_the_bits_asked_for() {
     siskin.refuses(&["pull", "owner/model", "--name", "../outside"], &["cannot name"]);
 }
 
+/// The fixtures' own tensors are each smaller than the pieces that a pull cuts.
+#[test]
+fn a_large_tensor_is_put_together_from_its_pieces() {
+    const COPIES: usize = 45;
+    const ROWS: usize = 451;
+    let source = copy_of("granite/hf");
+    edit_json(source.path().join("config.json"), |json| {
+        json["vocab_size"] = (COPIES * ROWS).into()
+    });
+    edit_safetensors(source.path(), |header, data| {
+        let (start, tensor) = (data.len(), &mut header["model.embed_tokens.weight"]);
+        (0..COPIES).for_each(|_| data.extend_from_within(..ROWS * 64 * 2));
+        tensor["shape"][0] = (COPIES * ROWS).into();
+        tensor["data_offsets"] = json!([start, data.len()]);
+    });
+    for (bits, planes) in
+        [("none", &[("weight", 128)][..]), ("4", &[("weight", 32), ("scales", 2), ("biases", 2)])]
+    {
+        let [small, large] = [&fixture("granite/hf"), source.path()].map(|source| {
+            let siskin = Siskin::new();
+            siskin.succeeds(&["pull", text(source), "--name", NAME, "--quantize", bits]);
+            siskin
+        });
+        for (plane, row_bytes) in planes {
+            let stored = |siskin: &Siskin, rows: usize| {
+                let tensor =
+                    &siskin.manifest(NAME)["tensors"][format!("model.embed_tokens.{plane}")];
+                let offset = tensor["offset"].as_u64().unwrap() as usize;
+                siskin.contents()["weights.bin"][offset..][..rows * row_bytes].to_vec()
+            };
+            assert!(
+                stored(&large, COPIES * ROWS) == stored(&small, ROWS).repeat(COPIES),
+                "{plane}"
+            );
+        }
+        large.succeeds(&["verify", NAME]);
+    }
+}
+
 #[test]
 fn unused_tensors_are_not_fetched() {
     const VISION_BYTES: usize = 9 << 20;

@@ -7,7 +7,7 @@ use std::{env, io};
 
 use ureq::http::Uri;
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, Timeout};
 
 use super::retry::{Failure, asked_pause, persist};
 use crate::Reporter;
@@ -104,19 +104,17 @@ impl<'a> Client<'a> {
         if let Some(token) = self.token.as_ref().filter(|_| self.is_hub(url)) {
             call = call.header("Authorization", format!("Bearer {token}"));
         }
-        let response = call.call().map_err(|error| match error {
-            _ if self.has_answered.get() => Failure::broken(error),
-            ureq::Error::Timeout(ureq::Timeout::Connect) => self.unreachable(error),
-            ureq::Error::Timeout(_) => Failure::broken(error),
+        let response = call.call().map_err(|error| {
             // Someone who is offline should hear of it at once.
-            _ => self.unreachable(error),
+            match self.has_answered.get() || was_connected(&error) {
+                true => Failure::broken(error),
+                false => {
+                    Failure::Lasting(format!("{error}. Check the connection to {}.", self.endpoint))
+                }
+            }
         })?;
         self.has_answered.set(true);
         Ok(response)
-    }
-
-    fn unreachable(&self, error: ureq::Error) -> Failure {
-        Failure::Lasting(format!("{error}. Check the connection to {}.", self.endpoint))
     }
 
     fn is_hub(&self, url: &str) -> bool {
@@ -141,6 +139,17 @@ impl<'a> Client<'a> {
             ),
             _ => format!("the hub answered {status}. Try again later, or try another mirror."),
         })
+    }
+}
+
+fn was_connected(error: &ureq::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    match error {
+        ureq::Error::Timeout(step) => !matches!(step, Timeout::Resolve | Timeout::Connect),
+        ureq::Error::Io(error) => {
+            [BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof].contains(&error.kind())
+        }
+        _ => false,
     }
 }
 
