@@ -6,12 +6,12 @@ use siskin_engine::{Phase, Segment, Step};
 use siskin_model::{Attention, Heads, Rope};
 use siskin_pager::HostSlot;
 
-use crate::cache::{LayerCache, TILE};
+use crate::cache::{KeysAndValues, LayerCache, TILE};
 use crate::kernels::attend::{Query, attend, combine, partial_width};
 use crate::kernels::multiply::{Product, multiply};
 use crate::kernels::rowwise;
 use crate::machine::Machine;
-use crate::scratch::{STRIP, Scratch};
+use crate::scratch::Scratch;
 
 /// A decoded token's context is split among workers into about this many spans at most.
 const MAX_SPANS: usize = 32;
@@ -30,8 +30,8 @@ pub struct Block<'a> {
     pub layer: usize,
     pub slot: &'a HostSlot,
     pub step: &'a Step,
-    /// The numbers from zero up.
-    pub counting: &'a [u32],
+    /// The strip's rows.
+    pub inputs: &'a [u32],
 }
 
 /// Rows that continue one sequence, inside one tile of its cache.
@@ -42,31 +42,14 @@ struct Run {
 }
 
 impl Block<'_> {
-    pub fn run(&self, scratch: &mut Scratch, caches: &mut [Vec<LayerCache>]) {
-        let Self { machine, spec, .. } = *self;
-        let (rows, width) = (self.step.rows(), spec.output.rows);
-        scratch.input.fill_normed(machine, &scratch.stream, &self.counting[..rows], spec.norm);
-        for start in (0..rows).step_by(STRIP) {
-            self.strip(scratch, caches, start..rows.min(start + STRIP));
-        }
-        let stream = scratch.stream[..rows * width].chunks_exact_mut(width);
-        machine.threads.each(
-            stream.zip(scratch.branch.chunks_exact_mut(width)),
-            |(stream, branch)| {
-                machine.norm(branch, spec.output_norm);
-                rowwise::accumulate(machine.isa, stream, branch, spec.branch_scale, 1.0);
-            },
-        );
-    }
-
-    fn strip(&self, scratch: &mut Scratch, caches: &mut [Vec<LayerCache>], strip: Range<usize>) {
-        let Self { machine, spec, slot, .. } = *self;
-        let (query_width, kv_width) = (spec.shape.query_width(), spec.shape.kv_width());
+    /// Takes a strip of the step's rows from `scratch.input` to `scratch.hidden`.
+    pub fn run(&self, scratch: &mut Scratch, caches: &mut [Vec<LayerCache>], strip: Range<usize>) {
+        let Self { machine, spec, slot, inputs, .. } = *self;
+        let (query_width, kv_width) = (spec.query.rows, spec.key.rows);
         let (queries, rest) = scratch.projected.split_at_mut(strip.len() * query_width);
         let (keys, values) =
             rest[..2 * strip.len() * kv_width].split_at_mut(strip.len() * kv_width);
 
-        let inputs = &self.counting[strip.clone()];
         let products = [
             Some(Product::new(&spec.query, slot, inputs, queries)),
             Some(Product::new(&spec.key, slot, inputs, keys)),
@@ -85,15 +68,22 @@ impl Block<'_> {
         for Segment { sequence, rows, first_position } in self.step.runs(strip.clone(), longest) {
             let rows = rows.start - strip.start..rows.end - strip.start;
             let run = Run { rows, position: first_position };
-            let cache = &mut caches[sequence][self.layer];
+            let LayerCache::Attention(cache) = &mut caches[sequence][self.layer] else {
+                unreachable!("the cache was made for this layer")
+            };
             self.store(&run, cache, keys, values);
             self.attend(&run, cache, queries, &mut scratch.partials, scratch.hidden.values_mut());
         }
 
-        scratch.hidden.fill(machine, [strip.len(), query_width], |_, _| {});
-        let output = &mut scratch.branch[strip.start * spec.output.rows..];
-        let product = Product::new(&spec.output, slot, &self.counting[..strip.len()], output);
-        multiply(machine, &scratch.hidden, [product]);
+        scratch.hidden.fill(machine, [strip.len(), spec.output.columns], |row, outputs| {
+            if spec.shape.gated {
+                let size = spec.shape.size;
+                let heads = queries[row * query_width..].chunks_exact(2 * size);
+                for (output, head) in outputs.chunks_exact_mut(size).zip(heads) {
+                    rowwise::scale_by(machine.isa, output, &head[size..], rowwise::sigmoid);
+                }
+            }
+        });
     }
 
     /// Norms and rotates one row's heads.
@@ -102,11 +92,14 @@ impl Block<'_> {
         if spec.value.is_none() {
             values.copy_from_slice(keys);
         }
-        let rotations = &self.step.rotations[spec.rope][row * rope.pairs..][..rope.pairs];
-        for (heads, norm) in [(queries, spec.query_norm), (keys, spec.key_norm)] {
-            for head in heads.chunks_exact_mut(spec.shape.size) {
-                machine.norm(head, norm);
-                rowwise::rotate(machine.isa, head, rope.pairing, rotations);
+        let rotations = &self.step.rotations[spec.rope][row * rope.pairs()..][..rope.pairs()];
+        let (size, stride) = (spec.shape.size, spec.shape.query_stride());
+        for (heads, stride, norm) in
+            [(queries, stride, spec.query_norm), (keys, size, spec.key_norm)]
+        {
+            for head in heads.chunks_exact_mut(stride) {
+                machine.norm(&mut head[..size], norm);
+                rowwise::rotate(machine.isa, &mut head[..rope.lanes], rope.pairing, rotations);
             }
         }
         if spec.value_norm {
@@ -116,7 +109,7 @@ impl Block<'_> {
         }
     }
 
-    fn store(&self, run: &Run, cache: &mut LayerCache, keys: &[f32], values: &[f32]) {
+    fn store(&self, run: &Run, cache: &mut KeysAndValues, keys: &[f32], values: &[f32]) {
         let Heads { kv_heads, size, .. } = self.spec.shape;
         self.machine.threads.each(cache.tile_mut(run.position).enumerate(), |(head, mut tile)| {
             for (position, row) in (run.position..).zip(run.rows.clone()) {
@@ -139,13 +132,13 @@ impl Block<'_> {
     fn attend(
         &self,
         run: &Run,
-        cache: &LayerCache,
+        cache: &KeysAndValues,
         queries: &[f32],
         partials: &mut [f32],
         output: &mut [f32],
     ) {
         let Self { machine, spec, .. } = *self;
-        let (Heads { query_heads, kv_heads, size }, group) = (spec.shape, spec.shape.group());
+        let (Heads { query_heads, kv_heads, size, .. }, group) = (spec.shape, spec.shape.group());
         let (spans, width) = (self.spans(run), partial_width(size));
 
         // Partial results are laid out by span, KV head, row and query head.
@@ -162,7 +155,7 @@ impl Block<'_> {
             let query = |at: usize| {
                 let start =
                     ((run.rows.start + at / group) * query_heads + head * group + at % group)
-                        * size;
+                        * spec.shape.query_stride();
                 Query {
                     values: &queries[start..start + size],
                     visible: spec.visible(run.position + at / group),
@@ -187,7 +180,7 @@ impl Block<'_> {
                 let first = head / group * head_queries + row * group + head % group;
                 let parts =
                     partials.chunks_exact(width).skip(first).step_by(kv_heads * head_queries);
-                combine(parts, output);
+                combine(parts, spec.sinks.map(|sinks| machine.vectors[sinks.0][head]), output);
             },
         );
     }

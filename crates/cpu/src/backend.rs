@@ -2,10 +2,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use siskin_engine::{Backend, ExpertWork, Footprint, LOGIT_ROWS, Phase, Result, Step};
-use siskin_model::{Slab, Spec};
+use siskin_model::{Frame, Mixer, Slab, Spec};
 use siskin_pager::{Extent, HostSlot, host_bytes};
 
-use crate::attention;
 use crate::cache::LayerCache;
 use crate::kernels::multiply::{Product, Weights, multiply};
 use crate::kernels::rowwise;
@@ -15,6 +14,7 @@ use crate::mlp::{MlpBuffers, run_mlps};
 use crate::scratch::{Floats, STRIP, Scratch};
 use crate::simd::Isa;
 use crate::threads::Threads;
+use crate::{attention, delta};
 
 /// A thread's stack, its part of the heap, and its tile of unpacked weights.
 const THREAD_BYTES: u64 = 1 << 20;
@@ -65,11 +65,7 @@ impl Footprint for Cpu {
     }
 
     fn cache_bytes(&self, length: usize) -> u64 {
-        self.spec
-            .layers
-            .iter()
-            .map(|layer| LayerCache::bytes(&layer.attention, length) as u64)
-            .sum()
+        self.spec.layers.iter().map(|layer| LayerCache::bytes(&layer.mixer, length) as u64).sum()
     }
 
     fn scratch_bytes(&self, capacity: usize) -> u64 {
@@ -91,7 +87,7 @@ impl Backend for Cpu {
 
     fn prepare(&mut self, vectors: Vec<Vec<f32>>, capacity: usize) -> Result<()> {
         self.machine.vectors = vectors;
-        let most = self.spec.most(|layer| siskin_engine::staged_rows(capacity, layer.router.top));
+        let most = siskin_engine::staged_rows(capacity, self.spec.top());
         self.counting = (0..most as u32).collect();
         Ok(())
     }
@@ -101,7 +97,7 @@ impl Backend for Cpu {
     }
 
     fn cache(&mut self, context: usize) -> Result<Self::Cache> {
-        self.spec.layers.iter().map(|layer| LayerCache::new(&layer.attention, context)).collect()
+        self.spec.layers.iter().map(|layer| LayerCache::new(&layer.mixer, context)).collect()
     }
 
     fn begin(&mut self, step: &Step) -> Result<()> {
@@ -123,7 +119,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn attention(
+    fn mix(
         &mut self,
         layer: usize,
         slot: &HostSlot,
@@ -131,16 +127,44 @@ impl Backend for Cpu {
         caches: &mut [Self::Cache],
     ) -> Result<()> {
         let Self { spec, machine, scratch, counting, .. } = self;
-        let attention = &spec.layers[layer].attention;
-        let rope = &spec.ropes[attention.rope];
-        attention::Block { machine, spec: attention, rope, layer, slot, step, counting }
-            .run(scratch, caches);
+        let (rows, width, mixer) = (step.rows(), spec.width, &spec.layers[layer].mixer);
+        let Frame { norm, output, output_norm, branch_scale, .. } = mixer.frame();
+        scratch.input.fill_normed(machine, &scratch.stream, &counting[..rows], norm);
+        for start in (0..rows).step_by(STRIP) {
+            let strip = start..rows.min(start + STRIP);
+            let inputs = &counting[strip.clone()];
+            match mixer {
+                Mixer::Attention(attention) => {
+                    let rope = &spec.ropes[attention.rope];
+                    attention::Block { machine, spec: attention, rope, layer, slot, step, inputs }
+                        .run(scratch, caches, strip);
+                }
+                Mixer::Delta(spec) => {
+                    delta::Block { machine, spec, layer, slot, step, inputs }
+                        .run(scratch, caches, strip);
+                }
+            }
+            let branch = &mut scratch.branch[start * width..];
+            multiply(
+                machine,
+                &scratch.hidden,
+                [Product::new(&output, slot, &counting[..inputs.len()], branch)],
+            );
+        }
+        let stream = scratch.stream[..rows * width].chunks_exact_mut(width);
+        machine.threads.each(
+            stream.zip(scratch.branch.chunks_exact_mut(width)),
+            |(stream, branch)| {
+                machine.norm(branch, output_norm);
+                rowwise::accumulate(machine.isa, stream, branch, branch_scale, 1.0);
+            },
+        );
         Ok(())
     }
 
     fn route(&mut self, layer: usize, slot: &HostSlot) -> Result<&[f32]> {
         let Self { machine, scratch: Scratch { stream, input, router: logits, .. }, .. } = self;
-        let (router, rows) = (&self.spec.layers[layer].router, &self.counting[..self.rows]);
+        let (router, rows) = (&self.spec.experts(layer).router, &self.counting[..self.rows]);
         input.fill_normed(machine, stream, rows, router.norm);
         multiply(machine, input, [Product::new(&router.matrix, slot, rows, logits)]);
         Ok(&logits[..rows.len() * router.matrix.rows])
@@ -148,10 +172,12 @@ impl Backend for Cpu {
 
     fn dense(&mut self, layer: usize, slot: &HostSlot) -> Result<()> {
         let Self { spec, machine, counting, .. } = self;
-        let Scratch { stream, input, projected, hidden, branch, .. } = &mut self.scratch;
-        let dense = spec.layers[layer].dense.as_ref().expect("the layer has a dense MLP");
-        let rows = &counting[..self.rows];
+        let Scratch { stream, input, projected, hidden, branch, router, .. } = &mut self.scratch;
+        let (dense, rows) = (spec.dense(layer), &counting[..self.rows]);
         input.fill_normed(machine, stream, rows, dense.norm);
+        if let Some(share) = &dense.share {
+            multiply(machine, input, [Product::new(share, slot, rows, router)]);
+        }
         for (rows, output) in rows.chunks(STRIP).zip(branch.chunks_mut(STRIP * spec.width)) {
             let buffers = MlpBuffers { input, projected, hidden };
             run_mlps(machine, counting, &dense.mlp, buffers, vec![(rows, slot, output)]);
@@ -161,7 +187,7 @@ impl Backend for Cpu {
 
     fn begin_experts(&mut self, layer: usize) -> Result<()> {
         let Scratch { stream, input, sum, .. } = &mut self.scratch;
-        let norm = self.spec.layers[layer].experts.norm;
+        let norm = self.spec.experts(layer).norm;
         input.fill_normed(&self.machine, stream, &self.counting[..self.rows], norm);
         sum[..self.rows * self.spec.width].fill(0.0);
         Ok(())
@@ -177,7 +203,7 @@ impl Backend for Cpu {
             (expert.rows, expert.slot, output.expect("experts come in the order of their rows"))
         });
         let (mlp, buffers) =
-            (&self.spec.layers[layer].experts.mlp, MlpBuffers { input, projected, hidden });
+            (&self.spec.experts(layer).mlp, MlpBuffers { input, projected, hidden });
         run_mlps(&self.machine, &self.counting, mlp, buffers, work.collect());
         Ok(())
     }
@@ -200,16 +226,20 @@ impl Backend for Cpu {
     }
 
     fn merge(&mut self, layer: usize) -> Result<()> {
-        let Self { machine, scratch: Scratch { stream, branch, sum, .. }, .. } = self;
+        let Self { machine, scratch: Scratch { stream, branch, sum, router, .. }, .. } = self;
         let (layer, width) = (&self.spec.layers[layer], self.spec.width);
         let scale = layer.merge.stream_scale.map_or(1.0, |scale| machine.vectors[scale.0][0]);
         let rows = stream[..self.rows * width].chunks_exact_mut(width);
         let rows = rows.zip(branch.chunks_exact_mut(width)).zip(sum.chunks_exact_mut(width));
-        machine.threads.each(rows, |((stream, branch), sum)| {
-            machine.norm(sum, layer.experts.output_norm);
+        machine.threads.each(rows.enumerate(), |(row, ((stream, branch), sum))| {
+            match &layer.experts {
+                Some(experts) => machine.norm(sum, experts.output_norm),
+                None => sum.fill(0.0),
+            }
             if let Some(dense) = &layer.dense {
                 machine.norm(branch, dense.output_norm);
-                rowwise::accumulate(machine.isa, sum, branch, 1.0, 1.0);
+                let share = dense.share.map_or(1.0, |_| rowwise::sigmoid(router[row]));
+                rowwise::accumulate(machine.isa, sum, branch, share, 1.0);
             }
             machine.norm(sum, layer.merge.norm);
             rowwise::accumulate(machine.isa, stream, sum, layer.merge.branch_scale, scale);

@@ -1,31 +1,56 @@
-//! Keys and values as f16, in tiles of positions. Only tiles that were written take memory.
+//! What a sequence remembers in each layer. Only the part that was written takes memory.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use siskin_engine::Result;
-use siskin_model::{Attention, Heads};
+use siskin_model::{Attention, Heads, Mixer};
 use siskin_pager::Pages;
 
 pub const TILE: usize = 64;
 
-/// One layer of one sequence. Each tile holds, for each head, its keys as `[size][TILE]` and
+/// One layer of one sequence.
+pub enum LayerCache {
+    Attention(KeysAndValues),
+    /// The floats of [`DeltaHeads::state_floats`](siskin_model::DeltaHeads::state_floats).
+    Delta(Pages),
+}
+
+impl LayerCache {
+    pub fn bytes(mixer: &Mixer, length: usize) -> usize {
+        match mixer {
+            Mixer::Attention(attention) => KeysAndValues::bytes(attention, length),
+            Mixer::Delta(delta) => {
+                length.min(1) * 4 * delta.shape.state_floats().iter().sum::<usize>()
+            }
+        }
+    }
+
+    pub fn new(mixer: &Mixer, context: usize) -> Result<Self> {
+        Ok(match mixer {
+            Mixer::Attention(attention) => Self::Attention(KeysAndValues::new(attention, context)?),
+            Mixer::Delta(_) => Self::Delta(Pages::new(Self::bytes(mixer, context))?),
+        })
+    }
+}
+
+/// In f16, in tiles of positions. Each tile holds, for each head, its keys as `[size][TILE]` and
 /// its values as `[TILE][size]`, so that both products run along a vector's lanes.
-pub struct LayerCache {
+pub struct KeysAndValues {
     pages: Pages,
     heads: Heads,
     /// A sliding layer wraps around after this many.
     tiles: usize,
 }
 
-impl LayerCache {
+impl KeysAndValues {
     /// A ring holds the tile being written, and all that its first position can see.
     fn tiles(attention: &Attention, length: usize) -> usize {
         let ring = attention.window.map_or(usize::MAX, |window| (window - 1).div_ceil(TILE) + 1);
         length.div_ceil(TILE).min(ring)
     }
 
-    pub fn bytes(attention: &Attention, length: usize) -> usize {
+    fn bytes(attention: &Attention, length: usize) -> usize {
         Self::tiles(attention, length) * 2 * TILE * attention.shape.kv_width() * size_of::<f16>()
     }
 
@@ -48,7 +73,7 @@ impl LayerCache {
 
 #[derive(Clone, Copy)]
 pub struct HeadTiles<'a> {
-    cache: &'a LayerCache,
+    cache: &'a KeysAndValues,
     head: usize,
 }
 
@@ -61,7 +86,7 @@ impl<'a> HeadTiles<'a> {
     /// The keys and the values of the positions from `tile * TILE` on.
     #[inline]
     pub fn tile(self, tile: usize) -> (&'a [f16], &'a [f16]) {
-        let LayerCache { pages, heads, tiles } = self.cache;
+        let KeysAndValues { pages, heads, tiles } = self.cache;
         let length = 2 * TILE * heads.size;
         let start = (tile % tiles * heads.kv_heads + self.head) * length;
         cast_slice(pages)[start..start + length].split_at(length / 2)

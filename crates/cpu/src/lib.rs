@@ -3,6 +3,7 @@
 mod attention;
 mod backend;
 mod cache;
+mod delta;
 #[allow(unsafe_code)]
 mod kernels;
 mod machine;

@@ -1,5 +1,7 @@
 //! The gated MLP, dense or an expert's.
 
+use std::iter;
+
 use siskin_model::Mlp;
 use siskin_pager::HostSlot;
 
@@ -26,27 +28,28 @@ pub fn run_mlps(
     work: Vec<MlpWork>,
 ) {
     let MlpBuffers { input, projected, hidden } = buffers;
-    let (rows, width) = (work.iter().map(|work| work.0.len()).sum::<usize>(), mlp.up.rows);
-    let (gates, ups) = projected[..2 * rows * width].split_at_mut(rows * width);
+    let (rows, width) = (work.iter().map(|work| work.0.len()).sum::<usize>(), mlp.hidden());
+    let (gates, ups) = projected[..2 * rows * width].split_at_mut(rows * mlp.gate.rows);
 
     let mut free = [&mut *gates, &mut *ups];
     let mut products = Vec::new();
     for &(inputs, slot, _) in &work {
-        for (matrix, free) in [&mlp.gate, &mlp.up].into_iter().zip(&mut free) {
-            let output = free.split_off_mut(..inputs.len() * width).expect("all rows were counted");
+        for (matrix, free) in iter::once(&mlp.gate).chain(&mlp.up).zip(&mut free) {
+            let output =
+                free.split_off_mut(..inputs.len() * matrix.rows).expect("all rows were counted");
             products.push(Product::new(matrix, slot, inputs, output));
         }
     }
     multiply(machine, input, products);
 
     hidden.fill(machine, [rows, width], |row, hidden| {
-        rowwise::gate(
-            machine.isa,
-            mlp.activation,
-            hidden,
-            &gates[row * width..],
-            &ups[row * width..],
-        );
+        let gates = &gates[row * mlp.gate.rows..];
+        if mlp.up.is_some() {
+            let pairs = gates.iter().zip(&ups[row * width..]).map(|(&gate, &up)| [gate, up]);
+            rowwise::gate(machine.isa, mlp.activation, hidden, pairs);
+        } else {
+            rowwise::gate(machine.isa, mlp.activation, hidden, gates.as_chunks().0.iter().copied());
+        }
     });
     let mut counting = counting;
     let products = work.into_iter().map(|(inputs, slot, output)| {

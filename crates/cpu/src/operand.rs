@@ -17,6 +17,8 @@ pub struct Block {
     pub scale: f32,
     /// Of the values as quantized.
     pub sum: f32,
+    /// Of the first 16 of them.
+    pub first_sum: f32,
 }
 
 /// How a block's codes are dealt into its halves, to meet a format's nibbles as they unpack.
@@ -34,6 +36,7 @@ pub struct Fields<'a> {
     pub halves: [&'a [u8]; 2],
     pub scales: &'a [f32],
     pub sums: &'a [f32],
+    pub first_sums: &'a [f32],
 }
 
 /// The input rows of a product: as f32 for unquantized weights, and as bytes for the others.
@@ -117,7 +120,8 @@ impl Operand {
     pub fn fields(&self, row: u32, order: Order) -> Fields<'_> {
         let (codes, floats) = self.record(row, order).split_at(self.columns);
         let (scales, sums) = cast_slice(floats).split_at(self.columns / BLOCK);
-        Fields { halves: codes.split_at(self.columns / 2).into(), scales, sums }
+        let (sums, first_sums) = sums.split_at(self.columns / BLOCK);
+        Fields { halves: codes.split_at(self.columns / 2).into(), scales, sums, first_sums }
     }
 
     #[inline(always)]
@@ -151,5 +155,6 @@ fn store(block: Block, index: usize, phase: Phase, record: &mut [u8]) {
     let (halves, floats) = record.split_at_mut(count * BLOCK);
     let (halves, floats) = (halves.as_chunks_mut().0, cast_slice_mut(floats));
     [halves[index], halves[count + index]] = block.halves;
-    [floats[index], floats[count + index]] = [block.scale, block.sum];
+    [floats[index], floats[count + index], floats[2 * count + index]] =
+        [block.scale, block.sum, block.first_sum];
 }

@@ -4,13 +4,13 @@ use std::ops::{Deref, DerefMut};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use siskin_engine::{Result, staged_rows};
-use siskin_model::Spec;
+use siskin_model::{Mixer, Spec};
 use siskin_pager::Pages;
 
-use crate::attention::partial_floats;
 use crate::operand::Operand;
+use crate::{attention, delta};
 
-/// Attention and the dense MLP are wide, so they take a step's rows in strips of this many.
+/// Mixers and the dense MLP are wide, so they take a step's rows in strips of this many.
 pub const STRIP: usize = 256;
 
 pub struct Floats(Pages);
@@ -40,7 +40,7 @@ impl DerefMut for Floats {
 struct Sizes {
     stream: usize,
     staged: usize,
-    /// Two projections side by side: gate and up, or the queries and the keys with the values.
+    /// Projections side by side: gate and up, or all of a mixer's.
     projected: usize,
     hidden: usize,
     partials: usize,
@@ -50,17 +50,18 @@ struct Sizes {
 impl Sizes {
     fn new(spec: &Spec, capacity: usize) -> Self {
         let strip = capacity.min(STRIP);
-        let staged = spec.most(|layer| staged_rows(capacity, layer.router.top));
-        let mlp = spec.widest_mlp(strip, staged);
-        let queries = strip * spec.most(|layer| layer.attention.shape.query_width());
-        let pairs = strip * spec.most(|layer| 2 * layer.attention.shape.kv_width());
+        let staged = if spec.top() > 0 { staged_rows(capacity, spec.top()) } else { 0 };
+        let (mlp, [projected, mixed]) = (spec.widest_mlp(strip, staged), spec.widest_mixer());
         Self {
             stream: capacity * spec.width,
             staged: staged * spec.width,
-            projected: (2 * mlp).max(queries + pairs),
-            hidden: mlp.max(queries),
-            partials: spec.most(|layer| partial_floats(layer.attention.shape)),
-            router: capacity * spec.most(|layer| layer.router.matrix.rows),
+            projected: (2 * mlp).max(strip * projected),
+            hidden: mlp.max(strip * mixed),
+            partials: spec.most(|layer| match &layer.mixer {
+                Mixer::Attention(attention) => attention::partial_floats(attention.shape),
+                Mixer::Delta(delta) => delta::partial_floats(delta.shape, strip),
+            }),
+            router: capacity * spec.most_experts().max(1),
         }
     }
 }
@@ -72,11 +73,12 @@ pub struct Scratch {
     /// The normed stream.
     pub input: Operand,
     pub projected: Floats,
-    /// The input of an MLP's down projection, or of attention's output projection.
+    /// The input of an MLP's down projection, or of a mixer's output projection.
     pub hidden: Operand,
     pub partials: Floats,
-    /// The output of attention, and then of the dense MLP.
+    /// The output of the mixer, and then of the dense MLP.
     pub branch: Floats,
+    /// The router's logits, and then those of the dense MLP's share.
     pub router: Floats,
     /// Expert outputs that wait to be folded.
     pub staged: Floats,

@@ -53,7 +53,7 @@ pub struct ExpertWork<'a, S> {
 
 pub trait Backend: Footprint + Send {
     type Slot: Slot;
-    /// One sequence's keys and values.
+    /// One sequence's keys and values, and the state of its delta nets.
     type Cache: Send;
 
     /// Takes the model's small tensors, and the largest capacity that a step will have.
@@ -69,7 +69,8 @@ pub trait Backend: Footprint + Send {
     /// Starts the stream of each `(row of the step, row of the slab)`.
     fn embed(&mut self, slab: &Slab, slot: &Self::Slot, rows: &[(u32, u32)]) -> Result<()>;
 
-    fn attention(
+    /// Adds the layer's attention or delta net to the stream.
+    fn mix(
         &mut self,
         layer: usize,
         slot: &Self::Slot,
@@ -78,7 +79,7 @@ pub trait Backend: Footprint + Send {
     ) -> Result<()>;
 
     /// Returns each row's router logits, unscaled. No other call of a layer waits for the device.
-    /// It comes after the layer's attention, and may come before it too, for a guess.
+    /// It comes after the layer's mixer, and may come before it too, for a guess.
     fn route(&mut self, layer: usize, slot: &Self::Slot) -> Result<&[f32]>;
 
     fn dense(&mut self, layer: usize, slot: &Self::Slot) -> Result<()>;
@@ -92,6 +93,7 @@ pub trait Backend: Footprint + Send {
     /// Adds `shares[i]` times staged row `i` to the sum of `rows[i]`, in that order.
     fn fold(&mut self, rows: &[u32], shares: &[f32]) -> Result<()>;
 
+    /// Adds the dense MLP and the experts, whichever the layer has, to the stream.
     fn merge(&mut self, layer: usize) -> Result<()>;
 
     /// Norms the head's input, for at most [`LOGIT_ROWS`] rows.

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::time::Instant;
 
 use siskin_model::UnitId;
 use siskin_pager::{Pool, Readers, Slot, Traffic};
@@ -67,6 +68,20 @@ impl<S: Slot> DenseWeights<S> {
         assert_eq!(self.upcoming[self.used], unit.0, "units are used as they were announced");
         self.used += 1;
         self.stream.consume(self.used - 1..self.used, |ready| work(ready[0].1))
+    }
+
+    /// Reads up to `count` units again, and returns the bytes a second.
+    pub fn bandwidth(&mut self, count: usize) -> Result<f64> {
+        if self.stream.size() > 0 {
+            return Ok(self.stream.bandwidth(&self.order[..count.min(self.order.len())])?);
+        }
+        let (size, before) = (self.homes.size(), self.homes.traffic());
+        self.filled = size.saturating_sub(count);
+        self.homes.resize(self.filled);
+        self.homes.resize(size);
+        let start = Instant::now();
+        self.fill()?;
+        Ok((self.homes.traffic() - before).read_bytes as f64 / start.elapsed().as_secs_f64())
     }
 
     pub fn residents(&self) -> Vec<&S> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use siskin_model::{LocalFolder, Spec, Storage, UnitId};
+use siskin_model::{LocalFolder, Mixer, Rope, Spec, Storage, UnitId};
 use siskin_pager::{Access, Checksums, Pool, Readers, Traffic};
 
 use crate::dense::DenseWeights;
@@ -11,7 +11,7 @@ use crate::forward::Forward;
 use crate::lookahead::Lookahead;
 use crate::plan::extents;
 use crate::profile::Profiler;
-use crate::step::frequencies;
+use crate::step::divided;
 use crate::{Backend, Error, LOGIT_ROWS, Phase, Plan, Profile, Result, Segment, Step};
 
 const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
@@ -72,7 +72,8 @@ pub trait Runner: Send {
     /// The tokens whose keys and values a sequence holds.
     fn tokens(&self, sequence: usize) -> &[u32];
 
-    /// Keeps `length` tokens, or none if a ring has overwritten what they need. Returns how many.
+    /// Keeps `length` tokens, or none if a ring or a delta net has overwritten what they need.
+    /// Returns how many.
     fn rewind(&mut self, sequence: usize, length: usize) -> Result<usize>;
 
     /// Reads as many experts as there are slots for.
@@ -85,7 +86,8 @@ pub trait Runner: Send {
 
     fn access(&self) -> Access;
 
-    /// The bytes a second at which random experts arrive. Empties their cache.
+    /// The bytes a second at which random experts arrive, or a dense model's layers. Empties the
+    /// experts' cache.
     fn disk_bandwidth(&mut self) -> Result<f64>;
 
     /// The bytes a second at which the device can merely read its weights.
@@ -112,7 +114,7 @@ pub struct Engine<B: Backend> {
     forward: Forward<B>,
     plan: Plan,
     sequences: Vec<Sequence>,
-    frequencies: Vec<Vec<f32>>,
+    ropes: Vec<Rope>,
     /// The current step, and its next layer.
     step: Option<(Step, usize)>,
     access: Access,
@@ -128,9 +130,10 @@ impl<B: Backend> Engine<B> {
         plan: Plan,
         reading: Reading,
     ) -> Result<Self> {
-        let vectors = storage.read_vectors(folder)?;
-        let frequencies = spec.ropes.iter().map(|rope| frequencies(rope, &vectors)).collect();
-        let scales = spec.layers.iter().map(|layer| layer.router.expert_scales);
+        let mut vectors = storage.read_vectors(folder)?;
+        spec.adjustments.iter().for_each(|(id, adjustment)| adjustment.apply(&mut vectors[id.0]));
+        let ropes = spec.ropes.iter().map(|rope| divided(rope, &vectors)).collect();
+        let scales = spec.layers.iter().map(|layer| layer.experts.as_ref()?.router.expert_scales);
         let expert_scales = scales.map(|id| Some(vectors[id?.0].clone())).collect();
         backend.prepare(vectors, plan.chunk)?;
         let caches = (0..plan.sequences).map(|_| backend.cache(plan.context));
@@ -165,7 +168,7 @@ impl<B: Backend> Engine<B> {
             },
             sequences: vec![Sequence::default(); plan.sequences],
             plan,
-            frequencies,
+            ropes,
             step: None,
         })
     }
@@ -214,7 +217,7 @@ impl<B: Backend> Runner for Engine<B> {
         }
         assert!((1..=self.plan.chunk).contains(&tokens.len()), "the step fits the plan");
 
-        let step = Step::new(phase, tokens, segments, &self.frequencies);
+        let step = Step::new(phase, tokens, segments, &self.ropes);
         self.make_room(&step)?;
         self.forward.embed(&step)?;
         self.step = Some((step, 0));
@@ -250,8 +253,12 @@ impl<B: Backend> Runner for Engine<B> {
         let Forward { spec, backend, caches, .. } = &mut self.forward;
         let sequence = &mut self.sequences[index];
         let length = length.min(sequence.tokens.len());
-        let mut windows = spec.layers.iter().filter_map(|layer| layer.attention.window);
-        let intact = sequence.written == length || windows.all(|window| sequence.written <= window);
+        let remembers = |mixer: &Mixer| match mixer {
+            Mixer::Attention(attention) => attention.visible(sequence.written - 1).start == 0,
+            Mixer::Delta(_) => false,
+        };
+        let intact =
+            sequence.written == length || spec.layers.iter().all(|layer| remembers(&layer.mixer));
         sequence.written = if intact { length } else { 0 };
         sequence.tokens.truncate(sequence.written);
         if sequence.written == 0 && sequence.touched > 0 && backend.is_elastic() {
@@ -263,9 +270,8 @@ impl<B: Backend> Runner for Engine<B> {
 
     fn warm(&mut self) -> Result<()> {
         let Forward { spec, experts, .. } = &mut self.forward;
-        let turns = 0..spec.most(|layer| layer.experts.units.len());
-        let evenly = turns.flat_map(|expert| {
-            spec.layers.iter().filter_map(move |layer| Some(layer.experts.units.get(expert)?.0))
+        let evenly = (0..spec.most_experts()).flat_map(|expert| {
+            spec.mixtures().filter_map(move |mixture| Some(mixture.units.get(expert)?.0))
         });
         Ok(experts.fill(evenly)?)
     }
@@ -283,8 +289,11 @@ impl<B: Backend> Runner for Engine<B> {
     }
 
     fn disk_bandwidth(&mut self) -> Result<f64> {
-        let Forward { spec, experts, .. } = &mut self.forward;
-        let units = spec.layers.iter().flat_map(|layer| &layer.experts.units);
+        let Forward { spec, experts, dense, .. } = &mut self.forward;
+        if self.plan.expert_count == 0 {
+            return dense.bandwidth(DISK_SAMPLE_BYTES.div_ceil(self.plan.stream_slot_bytes));
+        }
+        let units = spec.mixtures().flat_map(|mixture| &mixture.units);
         let mut units = Vec::from_iter(units.map(|unit| unit.0));
         fastrand::shuffle(&mut units);
         units.truncate(DISK_SAMPLE_BYTES.div_ceil(self.plan.expert_slot_bytes));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use siskin_model::{Layer, Spec};
+use siskin_model::{Experts, Layer, Spec};
 use siskin_pager::Pool;
 
 use crate::dense::DenseWeights;
@@ -39,8 +39,8 @@ impl<B: Backend> Forward<B> {
         }
         let needed = || spec.embedding.iter().zip(&lookups).filter(|(_, rows)| !rows.is_empty());
 
-        let layers = spec.layers.iter().flat_map(|Layer { attention, dense, .. }| {
-            [Some(attention.unit), dense.as_ref().map(|dense| dense.unit)]
+        let layers = spec.layers.iter().flat_map(|Layer { mixer, dense, .. }| {
+            [Some(mixer.frame().unit), dense.as_ref().map(|dense| dense.unit)]
         });
         dense.announce(needed().map(|(slab, _)| slab.unit).chain(layers.flatten()));
         for (slab, rows) in needed() {
@@ -55,36 +55,40 @@ impl<B: Backend> Forward<B> {
         let (layer, before) = (&spec.layers[index], self.experts.traffic());
         self.lap(None);
 
-        // Attention changes the stream little, so the router can name most experts before it.
+        // A mixer changes the stream little, so the router can name most experts before it.
         let mut guess_time = None;
-        if self.lookahead[step.phase as usize].is_due() {
+        if let Some(experts) = &layer.experts
+            && self.lookahead[step.phase as usize].is_due()
+        {
             let likely = self.route(index)?.by_share();
-            self.experts.guess(likely.map(|expert| layer.experts.units[expert].0));
+            self.experts.guess(likely.map(|expert| experts.units[expert].0));
             guess_time = Some(self.lap(Block::Router));
         }
         let Self { backend, caches, dense, .. } = self;
-        dense.with(layer.attention.unit, |slot| backend.attention(index, slot, step, caches))?;
+        dense.with(layer.mixer.frame().unit, |slot| backend.mix(index, slot, step, caches))?;
         self.lap(Block::Attention);
 
-        let routing = self.route(index)?;
-        request(&mut self.experts, layer, &routing, step);
-        self.lap(Block::Router);
-
+        let mut routing = None;
+        if let Some(experts) = &layer.experts {
+            let chosen = routing.insert(self.route(index)?);
+            request(&mut self.experts, experts, chosen, step);
+            self.lap(Block::Router);
+        }
         // From here on the disk is busy, and the device works on what it already has.
         if let Some(mlp) = &layer.dense {
             self.dense.with(mlp.unit, |slot| self.backend.dense(index, slot))?;
             self.lap(Block::Dense);
         }
-        self.run_experts(index, &routing, step)?;
-        self.backend.merge(index)?;
-        self.lap(Block::Experts);
-
-        let traffic = self.experts.traffic() - before;
-        self.profiler.record(index, &routing, traffic);
-        if let Some(cost) = guess_time {
-            self.lookahead[step.phase as usize].record(cost, traffic);
+        if let Some(routing) = &routing {
+            self.run_experts(index, routing, step)?;
+            self.lap(Block::Experts);
+            let traffic = self.experts.traffic() - before;
+            self.profiler.record(index, routing, traffic);
+            if let Some(cost) = guess_time {
+                self.lookahead[step.phase as usize].record(cost, traffic);
+            }
         }
-        Ok(())
+        self.backend.merge(index)
     }
 
     pub fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {
@@ -101,7 +105,7 @@ impl<B: Backend> Forward<B> {
     }
 
     fn route(&mut self, index: usize) -> Result<Routing> {
-        let router = &self.spec.layers[index].router;
+        let router = &self.spec.experts(index).router;
         let logits = self.backend.route(index, self.dense.resident(router.unit))?;
         Ok(Routing::new(router, self.expert_scales[index].as_deref(), logits))
     }
@@ -109,7 +113,7 @@ impl<B: Backend> Forward<B> {
     fn run_experts(&mut self, index: usize, routing: &Routing, step: &Step) -> Result<()> {
         let Self { spec, backend, experts, .. } = self;
         backend.begin_experts(index)?;
-        for wave in routing.waves(staged_rows(step.capacity(), spec.layers[index].router.top)) {
+        for wave in routing.waves(staged_rows(step.capacity(), spec.experts(index).router.top)) {
             let staged = routing.choices(&wave);
             experts.consume(wave, |ready| {
                 let work = ready.iter().map(|&(group, slot)| {
@@ -132,11 +136,11 @@ impl<B: Backend> Forward<B> {
 /// Starts the reads, and counts each use as if the step's rows had come one at a time.
 fn request<S: siskin_pager::Slot>(
     pool: &mut Pool<S>,
-    layer: &Layer,
+    experts: &Experts,
     routing: &Routing,
     step: &Step,
 ) {
-    let units = || routing.groups.iter().map(|group| layer.experts.units[group.expert].0);
+    let units = || routing.groups.iter().map(|group| experts.units[group.expert].0);
     for (unit, group) in units().zip(&routing.groups) {
         let ages =
             routing.rows[group.choices.clone()].iter().map(|row| step.rows() as u32 - 1 - row);

@@ -69,6 +69,8 @@ pub struct Plan {
     pub(crate) least_expert_slots: usize,
     /// Routers come first in `dense`, and are never streamed.
     routers: usize,
+    /// The units of `dense` that every token uses. The others are an embedding's.
+    busy: usize,
     program_bytes: u64,
     text_bytes: u64,
     /// What the engine itself holds for each row of a step.
@@ -113,13 +115,16 @@ impl Plan {
         context: usize,
     ) -> Self {
         let size = |unit: UnitId| device.slot_bytes(&extents(storage, unit));
-        let dense: Vec<_> = dense_order(spec).into_iter().map(|unit| (unit, size(unit))).collect();
-        let routers = spec.layers.len();
-        let experts = || spec.layers.iter().flat_map(|layer| &layer.experts.units);
+        let busy = busy_units(spec);
+        let idle = spec.embedding.iter().map(|slab| slab.unit).filter(|unit| !busy.contains(unit));
+        let dense: Vec<_> =
+            busy.iter().copied().chain(idle).map(|unit| (unit, size(unit))).collect();
+        let routers = spec.mixtures().count();
+        let experts = || spec.mixtures().flat_map(|mixture| &mixture.units);
         // The sampler's candidates take as much as three rows of logits.
         let logits = (LOGIT_ROWS + 3) * spec.vocabulary * 4;
-        let rotations: usize = spec.ropes.iter().map(|rope| rope.pairs * 8).sum();
-        let top = spec.most(|layer| layer.router.top);
+        let rotations: usize = spec.ropes.iter().map(|rope| rope.pairs() * 8).sum();
+        let top = spec.top();
         Self {
             budget: request.budget,
             context,
@@ -131,6 +136,7 @@ impl Plan {
             dense,
             least_expert_slots: top,
             routers,
+            busy: busy.len(),
             program_bytes: PROGRAM_BYTES
                 + request.other_bytes
                 + device.overhead_bytes()
@@ -149,7 +155,7 @@ impl Plan {
             let longer = Self { context: limit.min(2 * self.context), ..self.clone() };
             let with = longer.divide(device, longer.kv_bytes(device), self.chunk);
             if with.total() > self.budget
-                || with.resident_units < self.dense.len()
+                || with.resident_units < self.busy
                 || 4 * with.expert_slots < 3 * first.expert_slots
             {
                 return;
@@ -189,8 +195,9 @@ impl Plan {
         with_page_tables(Self { chunk: CHUNKS[0], ..self.clone() }.least(device)).total()
     }
 
-    pub fn dense_bytes(&self) -> u64 {
-        self.bytes_of(self.dense.len())
+    /// The dense weights that this division reads again for every token.
+    pub fn streamed_bytes(&self, parts: &Breakdown) -> u64 {
+        self.bytes_of(self.busy).saturating_sub(parts.dense)
     }
 
     /// The division during a step of `rows`, while the caches take `kv` bytes.
@@ -214,14 +221,22 @@ impl Plan {
             kv,
             scratch: device.scratch_bytes(capacity) + capacity as u64 * self.row_bytes,
             resident_units: self.dense.len(),
-            dense: self.dense_bytes(),
+            dense: self.bytes_of(self.dense.len()),
             experts: (self.least_expert_slots * self.expert_slot_bytes) as u64,
             ..Breakdown::default()
         };
         let stream = (STREAM_SLOTS * self.stream_slot_bytes) as u64;
-        if parts.total() > self.budget && self.bytes_of(self.routers) + stream < parts.dense {
+        // A token reads one row of an embedding, so any expert has a better claim to the memory.
+        let others =
+            ((self.expert_count - self.least_expert_slots) * self.expert_slot_bytes) as u64;
+        let crowded = others > 0 && parts.total() + others > self.budget;
+        let saves = |units: usize| self.bytes_of(units) + stream < parts.dense;
+        let most = if crowded && saves(self.busy) { self.busy } else { self.dense.len() };
+        if most < self.dense.len() || parts.total() > self.budget && saves(self.routers) {
             (parts.stream, parts.stream_slots) = (stream, STREAM_SLOTS);
-            while parts.total() > self.budget && parts.resident_units > self.routers {
+            while parts.resident_units
+                > if parts.total() > self.budget { self.routers } else { most }
+            {
                 parts.resident_units -= 1;
                 parts.dense -= self.dense[parts.resident_units].1 as u64;
             }
@@ -253,17 +268,17 @@ fn with_page_tables(mut parts: Breakdown) -> Breakdown {
     parts
 }
 
-/// Dense MLPs are streamed before attention and the head: their reads are small, and fill the
-/// time in which the disk would wait for a router. An embedding of its own is hardly read.
-fn dense_order(spec: &Spec) -> Vec<UnitId> {
-    let layers = || spec.layers.iter();
-    let mut units: Vec<_> = layers().map(|layer| layer.router.unit).collect();
-    units.extend(layers().map(|layer| layer.attention.unit));
+/// Dense MLPs are streamed before mixers and the head: their reads are small, and fill the time
+/// in which the disk would wait for a router. Layers are in an order of which every end is spread
+/// evenly, so that those in memory compute while the others are read.
+fn busy_units(spec: &Spec) -> Vec<UnitId> {
+    let mut layers = Vec::from_iter(spec.layers.iter().enumerate());
+    layers.sort_by_key(|(index, _)| index.reverse_bits());
+    let mut units: Vec<_> = spec.mixtures().map(|mixture| mixture.router.unit).collect();
+    units.extend(layers.iter().map(|(_, layer)| layer.mixer.frame().unit));
     units.extend(spec.head.slabs.iter().map(|slab| slab.unit));
-    units.extend(layers().filter_map(|layer| Some(layer.dense.as_ref()?.unit)));
-    let untied = spec.embedding.iter().filter(|slab| !units.contains(&slab.unit));
-    let untied: Vec<_> = untied.map(|slab| slab.unit).collect();
-    [units, untied].concat()
+    units.extend(layers.iter().filter_map(|(_, layer)| Some(layer.dense.as_ref()?.unit)));
+    units
 }
 
 pub(crate) fn extents(storage: &Storage, unit: UnitId) -> Vec<Extent> {

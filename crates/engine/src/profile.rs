@@ -11,6 +11,7 @@ use crate::routing::Routing;
 /// A part of the forward pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Block {
+    /// Or a delta net.
     Attention,
     Router,
     Dense,
@@ -83,11 +84,13 @@ impl Profiler {
         bytes[Block::Head] = spec.head.slabs.iter().map(|slab| size(slab.unit)).sum();
         let mut layers = Vec::new();
         for layer in &spec.layers {
-            bytes[Block::Attention] += size(layer.attention.unit);
-            bytes[Block::Router] += size(layer.router.unit);
+            bytes[Block::Attention] += size(layer.mixer.frame().unit);
             bytes[Block::Dense] += layer.dense.as_ref().map_or(0, |dense| size(dense.unit));
-            bytes[Block::Experts] += layer.router.top as u64 * size(layer.experts.units[0]);
-            layers.push(LayerProfile::new(layer.experts.units.len()));
+            if let Some(experts) = &layer.experts {
+                bytes[Block::Router] += size(experts.router.unit);
+                bytes[Block::Experts] += experts.router.top as u64 * size(experts.units[0]);
+            }
+            layers.push(LayerProfile::new(layer.experts.as_ref().map_or(0, |it| it.units.len())));
         }
         Self {
             latest: vec![Vec::new(); layers.len()],

@@ -39,19 +39,23 @@ impl Step {
         phase: Phase,
         tokens: Vec<u32>,
         segments: Vec<Segment>,
-        frequencies: &[Vec<f32>],
+        ropes: &[Rope],
     ) -> Self {
-        let table = |frequencies: &Vec<f32>| {
+        let table = |Rope { frequencies, magnitude, .. }: &Rope| {
             let mut table = Vec::with_capacity(tokens.len() * frequencies.len());
             for segment in &segments {
                 for position in segment.rows.clone().map(|row| segment.position(row)) {
                     let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
-                    table.extend(angles.map(f32::sin_cos).map(|(sine, cosine)| [cosine, sine]));
+                    table.extend(
+                        angles
+                            .map(f32::sin_cos)
+                            .map(|(sine, cosine)| [cosine * magnitude, sine * magnitude]),
+                    );
                 }
             }
             table
         };
-        let rotations = frequencies.iter().map(table).collect();
+        let rotations = ropes.iter().map(table).collect();
         Self { phase, tokens, segments, rotations }
     }
 
@@ -87,11 +91,13 @@ pub(crate) fn capacity_for(rows: usize) -> usize {
     rows.next_multiple_of(if rows <= 16 { 16 } else { 64 })
 }
 
-/// The angle per position of each pair that turns.
-pub(crate) fn frequencies(rope: &Rope, vectors: &[Vec<f32>]) -> Vec<f32> {
-    let frequency = |pair: usize| {
-        let divisor = rope.divisors.map_or(1.0, |divisors| vectors[divisors.0][pair]);
-        rope.base.powf(2.0 * pair as f32 / rope.head_size as f32).recip() / divisor
-    };
-    (0..rope.pairs).map(frequency).collect()
+/// The same rope without divisors.
+pub(crate) fn divided(rope: &Rope, vectors: &[Vec<f32>]) -> Rope {
+    let mut rope = rope.clone();
+    let divisors = rope.divisors.take().map_or(&[][..], |divisors| &vectors[divisors.0]);
+    rope.frequencies
+        .iter_mut()
+        .zip(divisors)
+        .for_each(|(frequency, divisor)| *frequency /= divisor);
+    rope
 }

@@ -4,6 +4,7 @@
 //! GGUF files. A family turns it into a [`Spec`], which describes the forward pass, and a
 //! [`Storage`], which says where each weight is. Neither step reads a weight.
 
+mod adjustment;
 mod binder;
 mod checkpoint;
 mod config;
@@ -20,12 +21,13 @@ mod tensor;
 #[cfg(feature = "testing")]
 pub mod testing;
 
+pub use adjustment::Adjustment;
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use error::{Error, Result};
 pub use families::describe;
 pub use folder::{Folder, LocalFolder};
-pub use format::{AFFINE_GROUP, Float, Format, GGML_BLOCK, quantize_group};
+pub use format::{AFFINE_GROUP, Float, Format, Ggml, IQ4_VALUES, MXFP4_VALUES, quantize_group};
 pub use spec::*;
 pub use storage::{Role, Storage, Usage};
 pub use strings::Strings;

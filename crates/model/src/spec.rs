@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::Format;
+use crate::{Adjustment, Float, Format};
 
 /// A small tensor, such as a norm's weights, that is always in memory as f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +20,8 @@ pub struct Matrix {
     pub columns: usize,
     /// Its three planes are the unit's pieces from this one on.
     pub first_piece: usize,
+    /// The type of a fourth piece, with a value to add to each output.
+    pub bias: Option<Float>,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +41,8 @@ pub struct Spec {
     /// Whether a raw prompt needs the start token, whatever the model's files say.
     pub needs_start_token: bool,
     pub reasoning: Reasoning,
+    /// What to do to some vectors once they are read.
+    pub adjustments: Vec<(VectorId, Adjustment)>,
 }
 
 /// How a model sets its reasoning apart from its answer. A vocabulary without the markers has none.
@@ -70,12 +74,41 @@ pub struct Head {
 
 #[derive(Clone, Debug)]
 pub struct Layer {
-    pub attention: Attention,
-    pub router: Router,
-    /// Runs beside the experts, on the same input.
+    pub mixer: Mixer,
+    /// A layer has this, or experts, or both side by side on the same input.
     pub dense: Option<Dense>,
-    pub experts: Experts,
+    pub experts: Option<Experts>,
     pub merge: Merge,
+}
+
+/// The block through which a position learns of earlier ones.
+#[derive(Clone, Debug)]
+pub enum Mixer {
+    Attention(Attention),
+    Delta(Delta),
+}
+
+/// What every mixer has: `x += branch_scale * N(output(mix(N(x; norm))); output_norm)`.
+#[derive(Clone, Copy)]
+pub struct Frame {
+    pub unit: UnitId,
+    pub norm: VectorId,
+    pub output: Matrix,
+    pub output_norm: Option<VectorId>,
+    pub branch_scale: f32,
+}
+
+impl Mixer {
+    pub fn frame(&self) -> Frame {
+        match *self {
+            Self::Attention(Attention {
+                unit, norm, output, output_norm, branch_scale, ..
+            }) => Frame { unit, norm, output, output_norm, branch_scale },
+            Self::Delta(Delta { unit, norm, output, .. }) => {
+                Frame { unit, norm, output, output_norm: None, branch_scale: 1.0 }
+            }
+        }
+    }
 }
 
 /// `x += branch_scale * N(output(attend(N(x; norm))); output_norm)`.
@@ -98,6 +131,8 @@ pub struct Attention {
     pub score_scale: f32,
     /// A position sees this many, itself included.
     pub window: Option<usize>,
+    /// For each query head, a score that joins the softmax and brings no value.
+    pub sinks: Option<VectorId>,
     pub output_norm: Option<VectorId>,
     pub branch_scale: f32,
 }
@@ -114,12 +149,19 @@ pub struct Heads {
     pub query_heads: usize,
     pub kv_heads: usize,
     pub size: usize,
+    /// Whether each query is followed by as many gates, whose sigmoids scale that head's output.
+    pub gated: bool,
 }
 
 impl Heads {
     /// The query heads that share a KV head.
     pub fn group(&self) -> usize {
         self.query_heads / self.kv_heads
+    }
+
+    /// From one query to the next, in the query projection.
+    pub fn query_stride(&self) -> usize {
+        if self.gated { 2 * self.size } else { self.size }
     }
 
     pub fn query_width(&self) -> usize {
@@ -131,20 +173,109 @@ impl Heads {
     }
 }
 
-/// Turns pair `i` of a head by `position * base^(-2i / head_size) / divisors[i]`.
+/// A gated delta net: `x += output(N(o; head_norm) * silu(gate u))`, where `u = N(x; norm)`.
+///
+/// `mixed u` passes a causal convolution and silu, and splits into queries, keys and values, of
+/// which the first two are cut to unit length. Each value head has a matrix `S` for a memory:
+///
+/// ```text
+/// S *= exp(decay_rates * softplus(decay u + decay_biases))
+/// S += k (v - S'k)' sigmoid(strength u)
+/// o = S'q / sqrt(key_size)
+/// ```
+#[derive(Clone, Debug)]
+pub struct Delta {
+    pub unit: UnitId,
+    pub norm: VectorId,
+    pub mixed: Matrix,
+    pub gate: Matrix,
+    pub decay: Matrix,
+    pub strength: Matrix,
+    pub output: Matrix,
+    pub shape: DeltaHeads,
+    /// A weight for each channel, tap by tap. The last tap is on the current position.
+    pub convolution: VectorId,
+    pub decay_rates: VectorId,
+    pub decay_biases: VectorId,
+    pub head_norm: VectorId,
+}
+
+impl Delta {
+    /// Added to the square of a query's or a key's length.
+    pub const LENGTH_EPSILON: f32 = 1e-6;
+
+    /// The matrices that take the normed stream.
+    pub fn projections(&self) -> [Matrix; 4] {
+        [self.mixed, self.gate, self.decay, self.strength]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DeltaHeads {
+    pub key_heads: usize,
+    pub key_size: usize,
+    pub value_heads: usize,
+    pub value_size: usize,
+    pub taps: usize,
+    /// Whether value heads take turns among the key heads. Otherwise neighbours share one.
+    pub alternating: bool,
+}
+
+impl DeltaHeads {
+    pub fn key_head(&self, value_head: usize) -> usize {
+        match self.alternating {
+            true => value_head % self.key_heads,
+            false => value_head / (self.value_heads / self.key_heads),
+        }
+    }
+
+    pub fn key_width(&self) -> usize {
+        self.key_heads * self.key_size
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_size
+    }
+
+    /// Queries, keys and values.
+    pub fn channels(&self) -> usize {
+        2 * self.key_width() + self.value_width()
+    }
+
+    /// The floats of all the memories, and of the convolution's last inputs.
+    pub fn state_floats(&self) -> [usize; 2] {
+        [self.key_size * self.value_width(), (self.taps - 1) * self.channels()]
+    }
+}
+
+/// Turns pair `i` of a head's first `lanes` by `position * frequencies[i] / divisors[i]`.
 #[derive(Clone, Debug)]
 pub struct Rope {
-    pub base: f32,
-    pub head_size: usize,
+    pub lanes: usize,
     /// Later pairs stay as they are.
-    pub pairs: usize,
+    pub frequencies: Vec<f32>,
     pub divisors: Option<VectorId>,
+    /// Scales the pairs that turn.
+    pub magnitude: f32,
     pub pairing: Pairing,
+}
+
+impl Rope {
+    /// Frequencies that fall from one towards `1 / base`.
+    pub fn new(base: f32, lanes: usize) -> Self {
+        let frequency = |pair| base.powf(2.0 * pair as f32 / lanes as f32).recip();
+        let frequencies = (0..lanes / 2).map(frequency).collect();
+        Self { lanes, frequencies, divisors: None, magnitude: 1.0, pairing: Pairing::Halves }
+    }
+
+    pub fn pairs(&self) -> usize {
+        self.frequencies.len()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairing {
-    /// Lane `i` with lane `i + head_size / 2`.
+    /// Lane `i` with lane `i + lanes / 2`.
     Halves,
     /// Lane `2i` with lane `2i + 1`.
     Neighbours,
@@ -162,44 +293,52 @@ pub struct Router {
     pub expert_scales: Option<VectorId>,
 }
 
-/// `down(activation(gate u) * up u)`.
-#[derive(Clone, Copy, Debug)]
+/// `down(activation(gate u, up u))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Mlp {
     pub gate: Matrix,
-    pub up: Matrix,
+    /// Without it, the even rows of `gate` are the gate and the odd ones are this.
+    pub up: Option<Matrix>,
     pub down: Matrix,
     pub activation: Activation,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
-    Silu,
-    /// The tanh approximation.
-    Gelu,
-}
-
-impl Activation {
-    /// Each is `x * sigmoid(a x + b x^3)`, for these `a` and `b`.
-    pub fn sigmoid_terms(self) -> [f32; 2] {
-        match self {
-            Self::Silu => [1.0, 0.0],
-            Self::Gelu => [1.595_769, 1.595_769 * 0.044_715],
-        }
+impl Mlp {
+    pub fn hidden(&self) -> usize {
+        self.down.columns
     }
 }
 
-/// `N(mlp(N(x; norm)); output_norm)`.
+/// `g * sigmoid(linear g + cubic g^3) * (up + shift)`, once `g` and `|up|` are cut off at `limit`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Activation {
+    pub linear: f32,
+    pub cubic: f32,
+    pub shift: f32,
+    pub limit: f32,
+}
+
+impl Activation {
+    pub const SILU: Self = Self { linear: 1.0, cubic: 0.0, shift: 0.0, limit: f32::MAX };
+    /// The tanh approximation.
+    pub const GELU: Self = Self { linear: 1.595_769, cubic: 1.595_769 * 0.044_715, ..Self::SILU };
+}
+
+/// `sigmoid(share u) * N(mlp(u); output_norm)`, where `u = N(x; norm)`.
 #[derive(Clone, Debug)]
 pub struct Dense {
     pub unit: UnitId,
     pub norm: VectorId,
     pub mlp: Mlp,
+    /// A matrix of one row.
+    pub share: Option<Matrix>,
     pub output_norm: Option<VectorId>,
 }
 
 /// `N(sum of share * mlp(N(x; norm)); output_norm)` over the routed experts.
 #[derive(Clone, Debug)]
 pub struct Experts {
+    pub router: Router,
     /// One for each expert. All are laid out alike.
     pub units: Vec<UnitId>,
     pub norm: VectorId,
@@ -216,13 +355,52 @@ pub struct Merge {
     pub stream_scale: Option<VectorId>,
 }
 
+impl Merge {
+    /// `x += dense + experts`.
+    pub const SUM: Self = Self { norm: None, branch_scale: 1.0, stream_scale: None };
+}
+
 impl Spec {
+    /// The experts of a layer that has some.
+    pub fn experts(&self, layer: usize) -> &Experts {
+        self.layers[layer].experts.as_ref().expect("the layer has experts")
+    }
+
+    /// The dense MLP of a layer that has one.
+    pub fn dense(&self, layer: usize) -> &Dense {
+        self.layers[layer].dense.as_ref().expect("the layer has a dense MLP")
+    }
+
+    /// The experts of each layer that has some.
+    pub fn mixtures(&self) -> impl Iterator<Item = &Experts> {
+        self.layers.iter().filter_map(|layer| layer.experts.as_ref())
+    }
+
+    /// The most experts that a layer has.
+    pub fn most_experts(&self) -> usize {
+        self.mixtures().map(|experts| experts.units.len()).max().unwrap_or(0)
+    }
+
+    /// The most experts that a token uses in a layer.
+    pub fn top(&self) -> usize {
+        self.mixtures().map(|experts| experts.router.top).max().unwrap_or(0)
+    }
+
     /// The most hidden values of a dense MLP on `dense_rows`, or of experts on `expert_rows`.
     pub fn widest_mlp(&self, dense_rows: usize, expert_rows: usize) -> usize {
-        self.most(|layer| {
-            let dense = layer.dense.as_ref().map_or(0, |dense| dense_rows * dense.mlp.up.rows);
-            dense.max(expert_rows * layer.experts.mlp.up.rows)
+        self.most(|Layer { dense, experts, .. }| {
+            let dense = dense.as_ref().map_or(0, |dense| dense_rows * dense.mlp.hidden());
+            dense.max(experts.as_ref().map_or(0, |experts| expert_rows * experts.mlp.hidden()))
         })
+    }
+
+    /// The most values that a mixer projects a row to, and the most that it gives its output matrix.
+    pub fn widest_mixer(&self) -> [usize; 2] {
+        let projected = self.most(|layer| match &layer.mixer {
+            Mixer::Attention(attention) => attention.query.rows + 2 * attention.key.rows,
+            Mixer::Delta(delta) => delta.projections().iter().map(|part| part.rows).sum(),
+        });
+        [projected, self.most(|layer| layer.mixer.frame().output.columns)]
     }
 
     /// The largest value that `measure` takes over the layers.

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Float, Format};
+use crate::{Float, Format, Ggml};
 
 /// The element type of a stored tensor. Installed models record these names.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -10,10 +10,12 @@ pub enum DType {
     F32,
     F16,
     BF16,
-    /// Packed codes of an MLX affine matrix.
+    /// Packed codes of an MLX matrix.
     U32,
-    Q4_0,
-    Q8_0,
+    /// Codes or exponents of an MXFP4 matrix.
+    U8,
+    #[serde(untagged)]
+    Ggml(Ggml),
     /// Harmless in a tensor that the model does not use.
     #[serde(untagged)]
     Other(String),
@@ -21,30 +23,23 @@ pub enum DType {
 
 impl DType {
     pub(crate) fn from_ggml(id: u32) -> DType {
+        if let Some(&(kind, _)) = Ggml::ALL.iter().find(|known| known.1 == id) {
+            return DType::Ggml(kind);
+        }
         let name = match id {
             0 => return DType::F32,
             1 => return DType::F16,
-            2 => return DType::Q4_0,
-            8 => return DType::Q8_0,
             30 => return DType::BF16,
-            3 => "Q4_1",
-            6 => "Q5_0",
-            7 => "Q5_1",
-            10 => "Q2_K",
-            11 => "Q3_K",
-            12 => "Q4_K",
-            13 => "Q5_K",
-            14 => "Q6_K",
             16 => "IQ2_XXS",
             17 => "IQ2_XS",
             18 => "IQ3_XXS",
             19 => "IQ1_S",
-            20 => "IQ4_NL",
             21 => "IQ3_S",
             22 => "IQ2_S",
-            23 => "IQ4_XS",
             29 => "IQ1_M",
-            39 => "MXFP4",
+            34 => "TQ1_0",
+            35 => "TQ2_0",
+            40 => "NVFP4",
             _ => return DType::Other(format!("ggml type {id}")),
         };
         DType::Other(name.into())
@@ -63,15 +58,18 @@ impl DType {
             Self::F32 => Some(Format::Float(Float::F32)),
             Self::F16 => Some(Format::Float(Float::F16)),
             Self::BF16 => Some(Format::Float(Float::BF16)),
-            Self::Q4_0 => Some(Format::Q4_0),
-            Self::Q8_0 => Some(Format::Q8_0),
-            Self::U32 | Self::Other(_) => None,
+            Self::Ggml(kind) => Some(Format::Ggml(*kind)),
+            Self::U32 | Self::U8 | Self::Other(_) => None,
         }
     }
 
     /// Elements in the smallest addressable block, and its bytes.
     fn block(&self) -> Option<(u64, u64)> {
-        let format = if *self == Self::U32 { Format::Float(Float::F32) } else { self.format()? };
+        let format = match self {
+            Self::U32 => return Some((1, 4)),
+            Self::U8 => return Some((1, 1)),
+            _ => self.format()?,
+        };
         let elements = format.block();
         Some((elements as u64, format.row_bytes(elements)[0] as u64))
     }
@@ -79,6 +77,7 @@ impl DType {
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Other(name) => name.clone(),
+            Self::Ggml(kind) => format!("{kind:?}"),
             known => format!("{known:?}"),
         }
     }

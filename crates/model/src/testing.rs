@@ -4,7 +4,8 @@ use std::io::Write;
 
 use half::{bf16, f16};
 
-use crate::{Float, Format, Matrix};
+use crate::format::{AFFINE_BITS, AFFINE_GROUPS};
+use crate::{Float, Format, Ggml, Matrix};
 
 /// Values between -1 and 1.
 pub fn noise(seed: u64, count: usize) -> Vec<f32> {
@@ -30,22 +31,52 @@ pub fn random_planes(matrix: &Matrix, offset: usize) -> [Vec<u8>; 3] {
         let mut codes = vec![0; row_bytes[0]];
         random.fill(&mut codes);
         match matrix.format {
-            Format::Float(float) => codes = encode(float, first),
-            Format::Q4_0 | Format::Q8_0 => codes[..2].copy_from_slice(&encode(Float::F16, first)),
+            Format::Float(float) | Format::Transposed(float) => codes = encode(float, first),
+            Format::Ggml(Ggml::MXFP4) => codes[0] = random.u8(124..130),
+            Format::Ggml(kind) => {
+                for (&place, value) in float_places(kind).iter().zip([first, 8.0 * second]) {
+                    codes[place..place + 2].copy_from_slice(&encode(Float::F16, value));
+                }
+            }
             Format::Affine { scales, .. } => {
                 planes[1].extend(encode(scales, first));
                 planes[2].extend(encode(scales, 8.0 * second));
             }
+            Format::Mxfp4 => planes[1].push(random.u8(124..130)),
         }
         planes[0].extend(codes);
     }
     planes
 }
 
+/// Where a block has its f16 factors.
+fn float_places(kind: Ggml) -> &'static [usize] {
+    match kind {
+        Ggml::Q4_1 | Ggml::Q5_1 | Ggml::Q4_K | Ggml::Q5_K => &[0, 2],
+        Ggml::Q2_K => &[80, 82],
+        Ggml::Q3_K => &[108],
+        Ggml::Q6_K => &[208],
+        _ => &[0],
+    }
+}
+
+/// Every format. Each width of affine code meets each size of group, and each type of scale.
 pub fn formats() -> Vec<Format> {
-    let affine = [4, 8].map(|bits| Float::ALL.map(|scales| Format::Affine { bits, scales }));
-    [&[Format::Q4_0, Format::Q8_0], &Float::ALL.map(Format::Float)[..], affine.as_flattened()]
-        .concat()
+    let affine = AFFINE_BITS.into_iter().flat_map(|bits| {
+        let scales = Float::ALL.into_iter().cycle().skip(bits);
+        (AFFINE_GROUPS.into_iter().zip(scales)).map(move |(group, scales)| Format::Affine {
+            bits,
+            group,
+            scales,
+        })
+    });
+    let floats =
+        [Format::Float, Format::Transposed].into_iter().flat_map(|form| Float::ALL.map(form));
+    floats
+        .chain(Ggml::ALL.map(|(kind, _)| Format::Ggml(kind)))
+        .chain(affine)
+        .chain([Format::Mxfp4])
+        .collect()
 }
 
 /// Says that a test did not run. With `SISKIN_TEST_ALL` set, as in CI, that is a failure.

@@ -51,13 +51,13 @@ pub struct BenchReport {
     pub wasted_bytes_per_token: u64,
     /// Whether reads were direct or buffered.
     pub io: Io,
-    /// How fast random experts arrive when nothing else runs.
+    /// How fast random experts, or a dense model's layers, arrive when nothing else runs.
     pub disk_bytes_per_second: f64,
     /// How fast the CPU's threads can merely read the weights. It is not measured on a GPU.
     pub memory_bytes_per_second: Option<f64>,
     /// A decoded token's time, part by part.
     pub phases: Vec<TokenPhase>,
-    /// How each layer's router chose while decoding.
+    /// How each layer's router chose while decoding. A dense model has none.
     pub routing: Vec<LayerRouting>,
 }
 
@@ -65,7 +65,7 @@ pub struct BenchReport {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TokenPhase {
-    /// `attention`, `router`, `dense_mlp`, `experts`, `head`, `stall` or `other`.
+    /// `attention` (with delta nets), `router`, `dense_mlp`, `experts`, `head`, `stall` or `other`.
     pub name: String,
     /// Its time.
     pub seconds: f64,
@@ -140,7 +140,12 @@ impl Model {
             memory_bytes_per_second: self.runner.memory_bandwidth(),
             disk_bytes_per_second: self.runner.disk_bandwidth().map_err(Internal::public)?,
             phases: phases.collect(),
-            routing: profile.layers.into_iter().map(LayerRouting::new).collect(),
+            routing: profile
+                .layers
+                .into_iter()
+                .filter(|it| !it.uses.is_empty())
+                .map(LayerRouting::new)
+                .collect(),
         })
     }
 

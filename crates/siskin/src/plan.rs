@@ -36,7 +36,7 @@ pub struct PlanParts {
     pub dense_bytes: u64,
     /// The cache of experts.
     pub expert_bytes: u64,
-    /// Keys and values.
+    /// Keys and values, and the state of delta nets.
     pub kv_bytes: u64,
     /// Activations.
     pub scratch_bytes: u64,
@@ -72,7 +72,7 @@ impl Plan {
                 program_bytes: parts.program,
                 unused_bytes: plan.budget - parts.total(),
             },
-            streamed_dense_bytes: plan.dense_bytes() - parts.dense,
+            streamed_dense_bytes: plan.streamed_bytes(&parts),
             experts: plan.expert_count,
             expert_slots: parts.expert_slots,
         }

@@ -5,9 +5,9 @@ use siskin_engine::{Backend, ExpertWork, Footprint, Phase, Result, Step};
 use siskin_model::{Slab, Spec, VectorId};
 use siskin_pager::{Extent, READ_THREADS, Reader};
 
-use crate::attention::{self, LayerCache};
 use crate::device::{Adapter, Device};
 use crate::kernels::Kernel;
+use crate::mixer::{Block, LayerCache};
 use crate::products::{Inputs, Product};
 use crate::recorder::{NONE, Recorder, float};
 use crate::scratch::{STRIP, Scratch};
@@ -34,6 +34,8 @@ struct Norm {
     /// Whether the target's old value counts, or is taken as zero.
     keep: bool,
     share: f32,
+    /// A logit for each row, whose sigmoid scales the share.
+    gates: usize,
     scale: Option<VectorId>,
     /// A table of the source row for each target row.
     picks: usize,
@@ -47,6 +49,7 @@ impl Norm {
             target,
             keep: false,
             share: 1.0,
+            gates: NONE,
             scale: None,
             picks: NONE,
         }
@@ -76,12 +79,22 @@ impl Gpu {
         &self.recorder.as_ref().expect("the back end was prepared").at
     }
 
-    fn norm(&mut self, Norm { source, weights, target, keep, share, scale, picks }: Norm) {
+    fn norm(&mut self, Norm { source, weights, target, keep, share, gates, scale, picks }: Norm) {
         let (width, epsilon, rows) = (self.spec.width, float(self.spec.epsilon), self.rows);
         let recorder = self.recorder();
         let (weights, scale) = (recorder.vector(weights), recorder.vector(scale));
-        let parameters =
-            [source, picks, weights, target, keep.into(), float(share), scale, width, epsilon];
+        let parameters = [
+            source,
+            picks,
+            weights,
+            target,
+            keep.into(),
+            float(share),
+            gates,
+            scale,
+            width,
+            epsilon,
+        ];
         recorder.dispatch(Kernel::Norm, None, &parameters, [rows, 1, 1]);
     }
 
@@ -106,7 +119,7 @@ impl Footprint for Gpu {
     }
 
     fn cache_bytes(&self, length: usize) -> u64 {
-        self.spec.layers.iter().map(|layer| LayerCache::bytes(&layer.attention, length)).sum()
+        self.spec.layers.iter().map(|layer| LayerCache::bytes(&layer.mixer, length)).sum()
     }
 
     fn scratch_bytes(&self, capacity: usize) -> u64 {
@@ -139,7 +152,7 @@ impl Backend for Gpu {
 
     fn cache(&mut self, context: usize) -> Result<Self::Cache> {
         let layers = self.spec.layers.iter();
-        layers.map(|layer| LayerCache::new(&self.device, &layer.attention, context)).collect()
+        layers.map(|layer| LayerCache::new(&self.device, &layer.mixer, context)).collect()
     }
 
     fn begin(&mut self, step: &Step) -> Result<()> {
@@ -157,7 +170,8 @@ impl Backend for Gpu {
         let [codes, scales, biases] = slot.planes(&slab.matrix).map(|offset| offset as usize);
         let recorder = self.recorder();
         let pairs = recorder.table(rows.iter().flat_map(|&(row, token)| [row, token]));
-        let parameters = [codes, scales, biases, pairs, recorder.at.stream, width, scale];
+        let parameters =
+            [codes, scales, biases, slab.matrix.rows, pairs, recorder.at.stream, width, scale];
         recorder.dispatch(
             Kernel::Embed(slab.matrix.format),
             Some(&slot.slab),
@@ -167,7 +181,7 @@ impl Backend for Gpu {
         recorder.submit()
     }
 
-    fn attention(
+    fn mix(
         &mut self,
         layer: usize,
         slot: &DeviceSlot,
@@ -175,17 +189,18 @@ impl Backend for Gpu {
         caches: &mut [Self::Cache],
     ) -> Result<()> {
         let spec = self.spec.clone();
-        let attention = &spec.layers[layer].attention;
-        self.norm_input(attention.norm);
-        let block = attention::Block { spec: &spec, layer, slot, step, caches };
+        let frame = spec.layers[layer].mixer.frame();
+        self.norm_input(frame.norm);
+        let block = Block { spec: &spec, layer, slot, step, caches };
         self.strips().for_each(|strip| block.strip(self.recorder(), strip));
         let Scratch { stream, branch, .. } = *self.at();
-        self.norm(Norm::add(stream, attention.branch_scale, branch, attention.output_norm));
+        self.norm(Norm::add(stream, frame.branch_scale, branch, frame.output_norm));
         self.recorder().submit()
     }
 
     fn route(&mut self, layer: usize, slot: &DeviceSlot) -> Result<&[f32]> {
-        let (router, rows, phase) = (self.spec.layers[layer].router.clone(), self.rows, self.phase);
+        let (router, rows, phase) =
+            (self.spec.experts(layer).router.clone(), self.rows, self.phase);
         self.norm_input(router.norm);
         let recorder = self.recorder();
         let product = Product::new(router.matrix, slot, Inputs::Run(0..rows), recorder.at.results);
@@ -194,23 +209,27 @@ impl Backend for Gpu {
     }
 
     fn dense(&mut self, layer: usize, slot: &DeviceSlot) -> Result<()> {
-        let dense = self.spec.layers[layer].dense.clone().expect("the layer has a dense MLP");
+        let dense = self.spec.dense(layer).clone();
         self.norm_input(dense.norm);
+        let (phase, Scratch { input, results, .. }) = (self.phase, self.at().clone());
+        let share =
+            dense.share.map(|share| Product::new(share, slot, Inputs::Run(0..self.rows), results));
+        self.recorder().multiply(phase, input, share);
         for strip in self.strips() {
-            let (phase, output) = (self.phase, self.at().branch + strip.start * self.spec.width);
+            let output = self.at().branch + strip.start * self.spec.width;
             self.recorder().mlps(phase, &dense.mlp, &[(Inputs::Run(strip), slot, output)]);
         }
         self.recorder().submit()
     }
 
     fn begin_experts(&mut self, layer: usize) -> Result<()> {
-        self.norm_input(self.spec.layers[layer].experts.norm);
+        self.norm_input(self.spec.experts(layer).norm);
         self.norm(Norm { share: 0.0, ..Norm::set(self.at().sum, self.at().stream, None) });
         Ok(())
     }
 
     fn experts(&mut self, layer: usize, work: &[ExpertWork<DeviceSlot>]) -> Result<()> {
-        let (mlp, phase) = (self.spec.layers[layer].experts.mlp, self.phase);
+        let (mlp, phase) = (self.spec.experts(layer).mlp, self.phase);
         let output = |first_staged: usize| self.at().staged + first_staged * self.spec.width;
         let work = work.iter().map(|it| (Inputs::List(it.rows), it.slot, output(it.first_staged)));
         let work: Vec<_> = work.collect();
@@ -237,13 +256,15 @@ impl Backend for Gpu {
     }
 
     fn merge(&mut self, layer: usize) -> Result<()> {
-        let (spec, Scratch { stream, branch, sum, .. }) = (self.spec.clone(), self.at().clone());
+        let (spec, Scratch { stream, branch, sum, results, .. }) =
+            (self.spec.clone(), self.at().clone());
         let layer = &spec.layers[layer];
-        if let Some(weights) = layer.experts.output_norm {
+        if let Some(weights) = layer.experts.as_ref().and_then(|experts| experts.output_norm) {
             self.norm(Norm::set(sum, sum, weights));
         }
         if let Some(dense) = &layer.dense {
-            self.norm(Norm::add(sum, 1.0, branch, dense.output_norm));
+            let (keep, gates) = (layer.experts.is_some(), dense.share.map_or(NONE, |_| results));
+            self.norm(Norm { keep, gates, ..Norm::set(sum, branch, dense.output_norm) });
         }
         let add = Norm::add(stream, layer.merge.branch_scale, sum, layer.merge.norm);
         self.norm(Norm { scale: layer.merge.stream_scale, ..add });

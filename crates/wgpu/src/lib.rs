@@ -5,8 +5,10 @@
 
 mod attention;
 mod backend;
+mod delta;
 mod device;
 mod kernels;
+mod mixer;
 mod products;
 mod recorder;
 mod scratch;

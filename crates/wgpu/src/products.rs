@@ -1,9 +1,10 @@
 //! Matrix products and MLPs. Products in one slab and format share a dispatch.
 
+use std::iter;
 use std::ops::Range;
 
 use siskin_engine::Phase;
-use siskin_model::{Matrix, Mlp};
+use siskin_model::{Activation, Matrix, Mlp};
 
 use crate::kernels::Kernel;
 use crate::recorder::{NONE, Recorder, float};
@@ -68,36 +69,53 @@ impl Recorder {
     }
 
     /// In the order of the shaders' `Job`.
-    fn job(&mut self, Product { matrix, slot, inputs, output, stride }: &Product) -> [u32; 9] {
+    fn job(&mut self, Product { matrix, slot, inputs, output, stride }: &Product) -> [u32; 11] {
         let (list, first) = match inputs {
             Inputs::Run(rows) => (NONE, rows.start),
             Inputs::List(rows) => (self.table(rows.iter().copied()), 0),
         };
         let [codes, scales, biases] = slot.planes(matrix).map(|offset| offset as usize);
-        [codes, scales, biases, matrix.rows, list, first, inputs.len(), *output, *stride]
-            .map(|word| word as u32)
+        let (bias, float) =
+            matrix.bias.map_or((NONE, 0), |float| (slot.bias(matrix), float as usize));
+        [
+            codes,
+            scales,
+            biases,
+            matrix.rows,
+            bias,
+            float,
+            list,
+            first,
+            inputs.len(),
+            *output,
+            *stride,
+        ]
+        .map(|word| word as u32)
     }
 
     /// Runs MLPs of one shape side by side, each on its own inputs and into its own output.
     pub fn mlps(&mut self, phase: Phase, mlp: &Mlp, work: &[(Inputs, &DeviceSlot, usize)]) {
-        let width = mlp.up.rows;
+        let width = mlp.hidden();
         let mut rows = 0;
         let runs = work.iter().map(|(inputs, ..)| {
             rows += inputs.len();
             rows - inputs.len()..rows
         });
         let runs: Vec<_> = runs.collect();
-        let (gates, ups) = (self.at.projected, self.at.projected + rows * width);
+        let gates = self.at.projected;
+        let (ups, stride) =
+            if mlp.up.is_some() { (gates + rows * width, 1) } else { (gates + 1, 2) };
 
         let products = work.iter().zip(&runs).flat_map(|((inputs, slot, _), run)| {
-            [(mlp.gate, gates), (mlp.up, ups)].map(|(matrix, start)| {
-                Product::new(matrix, slot, inputs.clone(), start + run.start * width)
+            iter::once(mlp.gate).chain(mlp.up).zip([gates, ups]).map(|(matrix, start)| {
+                Product::new(matrix, slot, inputs.clone(), start + run.start * matrix.rows)
             })
         });
         self.multiply(phase, self.at.input, products);
 
-        let [linear, cubic] = mlp.activation.sigmoid_terms();
-        let parameters = [gates, ups, self.at.hidden, width, float(linear), float(cubic)];
+        let Activation { linear, cubic, shift, limit } = mlp.activation;
+        let [linear, cubic, shift, limit] = [linear, cubic, shift, limit].map(float);
+        let parameters = [gates, ups, stride, self.at.hidden, width, linear, cubic, shift, limit];
         self.dispatch(Kernel::Gate, None, &parameters, [width.div_ceil(64), rows, 1]);
 
         let products = (work.iter().zip(runs)).map(|(&(_, slot, output), run)| {

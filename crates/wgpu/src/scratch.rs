@@ -1,9 +1,9 @@
 use siskin_engine::{LOGIT_ROWS, staged_rows};
-use siskin_model::Spec;
+use siskin_model::{Mixer, Spec};
 
 use crate::attention::MAX_SPANS;
 
-/// Attention and the dense MLP are wide, so they take a step's rows in strips of this many.
+/// Mixers and the dense MLP are wide, so they take a step's rows in strips of this many.
 pub const STRIP: usize = 256;
 
 /// Where each kind of activation begins in the scratch buffer, in floats.
@@ -13,18 +13,19 @@ pub struct Scratch {
     pub stream: usize,
     /// The normed stream.
     pub input: usize,
-    /// Gate and up side by side, or queries, keys and values.
+    /// Gate and up side by side, or all of a mixer's projections.
     pub projected: usize,
-    /// The input of an MLP's down projection, or of attention's output projection.
+    /// The input of an MLP's down projection, or of a mixer's output projection.
     pub hidden: usize,
     pub partials: usize,
-    /// The output of attention, and then of the dense MLP.
+    /// The output of the mixer, and then of the dense MLP.
     pub branch: usize,
     /// Expert outputs that wait to be folded.
     pub staged: usize,
     /// The weighted sum of each row's experts.
     pub sum: usize,
-    /// What the host reads back: a router's logits, or the head's.
+    /// What the host reads back: a router's logits, or the head's. Between the two, the logits
+    /// of the dense MLP's share.
     pub results: usize,
     pub rotations: Vec<usize>,
     pub result_floats: usize,
@@ -36,13 +37,13 @@ pub struct Scratch {
 impl Scratch {
     pub fn new(spec: &Spec, capacity: usize) -> Self {
         let strip = capacity.min(STRIP);
-        let staged = spec.most(|layer| staged_rows(capacity, layer.router.top));
-        let mlp = spec.widest_mlp(strip, staged);
-        let queries = strip * spec.most(|layer| layer.attention.shape.query_width());
-        let pairs = strip * spec.most(|layer| 2 * layer.attention.shape.kv_width());
-        let partial =
-            spec.most(|layer| layer.attention.shape.query_heads * (layer.attention.shape.size + 2));
-        let experts = spec.most(|layer| layer.router.matrix.rows);
+        let staged = if spec.top() > 0 { staged_rows(capacity, spec.top()) } else { 0 };
+        let (mlp, [projected, mixed]) = (spec.widest_mlp(strip, staged), spec.widest_mixer());
+        let partial = spec.most(|layer| match &layer.mixer {
+            Mixer::Attention(attention) => attention.shape.query_heads * (attention.shape.size + 2),
+            Mixer::Delta(_) => 0,
+        });
+        let experts = spec.most_experts();
         let result_floats = (capacity * experts).max(LOGIT_ROWS * spec.vocabulary);
 
         let mut end = 0;
@@ -54,16 +55,16 @@ impl Scratch {
         Self {
             stream: take(capacity * spec.width),
             input: take(capacity * spec.width),
-            projected: take((2 * mlp).max(queries + pairs)),
-            hidden: take(mlp.max(queries)),
+            projected: take((2 * mlp).max(strip * projected)),
+            hidden: take(mlp.max(strip * mixed)),
             partials: take(strip.max(MAX_SPANS) * partial),
             branch: take(capacity * spec.width),
             staged: take(staged * spec.width),
             sum: take(capacity * spec.width),
             results: take(result_floats),
-            rotations: spec.ropes.iter().map(|rope| take(capacity * rope.pairs * 2)).collect(),
+            rotations: spec.ropes.iter().map(|rope| take(capacity * rope.pairs() * 2)).collect(),
             result_floats,
-            table_words: 16 * staged + 32 * experts + 1024,
+            table_words: 16 * staged + 40 * experts + 2 * capacity + 2048,
             floats: end,
         }
     }

@@ -55,6 +55,11 @@ impl DeviceSlot {
     pub fn planes(&self, matrix: &Matrix) -> [u32; 3] {
         [0, 1, 2].map(|plane| self.pieces[matrix.first_piece + plane] as u32)
     }
+
+    /// The byte offset of the bias of a matrix that has one.
+    pub fn bias(&self, matrix: &Matrix) -> usize {
+        self.pieces[matrix.first_piece + 3]
+    }
 }
 
 impl Slot for DeviceSlot {

@@ -58,12 +58,12 @@ fn products_match_the_scalar_decoders() {
     let mut failures = Vec::new();
     for (format, (rows, columns)) in formats()
         .into_iter()
-        .flat_map(|it| [(67, 704), (3, 2112), (5, 24)].map(|shape| (it, shape)))
+        .flat_map(|it| [(67, 704), (3, 2112), (5, 24), (9, 768)].map(|shape| (it, shape)))
     {
         if columns % format.block() != 0 {
             continue;
         }
-        let matrix = Matrix { format, rows, columns, first_piece: 0 };
+        let matrix = Matrix { format, rows, columns, first_piece: 0, bias: None };
         let planes = random_planes(&matrix, 0);
         let pool = upload(&device, &planes);
         for phase in [Phase::Prefill, Phase::Decode] {

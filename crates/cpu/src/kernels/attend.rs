@@ -36,11 +36,17 @@ pub fn attend(
     isa.run(Attend { queries, scale, head, tiles, partials });
 }
 
-/// Joins one query's partial results, in their order, into its output.
-pub fn combine<'a>(partials: impl Iterator<Item = &'a [f32]> + Clone, output: &mut [f32]) {
+/// Joins one query's partial results, in their order, into its output. A `sink` is one more
+/// score, which has no value.
+pub fn combine<'a>(
+    partials: impl Iterator<Item = &'a [f32]> + Clone,
+    sink: Option<f32>,
+    output: &mut [f32],
+) {
     let size = output.len();
-    let top = partials.clone().fold(FLOOR, |top, partial| top.max(partial[size]));
+    let top = partials.clone().fold(sink.unwrap_or(FLOOR), |top, partial| top.max(partial[size]));
     let total: f32 = partials.clone().map(|part| part[size + 1] * exp(part[size] - top)).sum();
+    let total = total + sink.map_or(0.0, |sink| exp(sink - top));
     output.fill(0.0);
     for partial in partials {
         let share = exp(partial[size] - top) / total;

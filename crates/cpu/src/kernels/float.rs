@@ -61,3 +61,41 @@ impl<const FLOAT: usize> FloatProduct<'_, FLOAT> {
         INPUTS
     }
 }
+
+/// For weights that are stored column by column, and so have a row in each lane as they lie.
+pub struct TransposedProduct<'a>(pub &'a Strip<'a>, pub Float);
+
+impl Kernel for TransposedProduct<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        let Self(strip, float) = self;
+        let (height, stride) =
+            (strip.rows.len().next_multiple_of(S::LANES), strip.all_rows() * float.bytes());
+        let start = strip.row_at(0).wrapping_add(strip.rows.start * float.bytes());
+        let mut totals = vec![0.0; height];
+        for (at, &input) in strip.inputs.iter().enumerate() {
+            totals.fill(0.0);
+            for (column, &value) in strip.operand.values(input).iter().enumerate() {
+                for row in (0..height).step_by(S::LANES) {
+                    // SAFETY: less than a vector is read past the column, and the plane is padded.
+                    unsafe {
+                        let weights =
+                            simd.load(float, start.add(column * stride + row * float.bytes()));
+                        let total = totals.as_mut_ptr().add(row);
+                        simd.store(
+                            total,
+                            simd.mul_add(
+                                weights,
+                                simd.splat(value),
+                                simd.load(Float::F32, total.cast()),
+                            ),
+                        );
+                    }
+                }
+            }
+            strip.write(at, strip.rows.start, &totals);
+        }
+    }
+}

@@ -1,5 +1,5 @@
 //! The prefill product. A tile of weights is unpacked once, with a row in each lane, and then
-//! meets all the inputs, a few at a time, in registers.
+//! meets all the inputs, a few at a time, in registers. Only the unpacking knows the format.
 
 use std::cell::RefCell;
 
@@ -8,11 +8,8 @@ use siskin_model::Float;
 use super::decoders::{Decoder, ROWS, Rows};
 use super::matrix_vector::prefetch;
 use super::multiply::Strip;
-use crate::operand::BLOCK;
-use crate::simd::{Kernel, MAX_LANES, PANELS, Simd};
-
-/// For each block and panel: eight vectors of four codes a lane, the scales and the biases.
-const RECORD: usize = 10;
+use crate::operand::{BLOCK, Block, Order};
+use crate::simd::{Codes, Isa, Kernel, MAX_LANES, PANELS, Simd};
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
@@ -22,57 +19,64 @@ thread_local! {
     static TILE: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
 }
 
-pub struct MatrixMatrix<'a, D>(pub &'a Strip<'a>, pub D);
+pub fn matrix_matrix<D: Decoder>(isa: Isa, strip: &Strip, decoder: D) {
+    const NIBBLES: usize = Codes::Nibbles as usize;
+    const SMALL: usize = Codes::Small as usize;
+    const BYTES: usize = Codes::Bytes as usize;
+    let mut memory = TILE.take();
+    let lines = strip.columns() / BLOCK * PANELS * record(D::SPLIT);
+    memory.resize(memory.len().max(lines), Line([0; 64]));
+    let mut tile =
+        Tile { strip, row: strip.rows.start, order: D::ORDER, bytes: memory.as_mut_ptr().cast() };
+    while tile.row < strip.rows.end {
+        isa.run(Unpack(tile, decoder));
+        tile.row += match (D::CODES, D::SPLIT) {
+            (Codes::Nibbles, false) => isa.run(Multiply::<NIBBLES, false>(tile)),
+            (Codes::Nibbles, true) => isa.run(Multiply::<NIBBLES, true>(tile)),
+            (Codes::Small, false) => isa.run(Multiply::<SMALL, false>(tile)),
+            (Codes::Small, true) => isa.run(Multiply::<SMALL, true>(tile)),
+            (Codes::Bytes, false) => isa.run(Multiply::<BYTES, false>(tile)),
+            (Codes::Bytes, true) => unreachable!("no format is like that"),
+        };
+    }
+    TILE.set(memory);
+}
 
-impl<D: Decoder> Kernel for MatrixMatrix<'_, D> {
+/// The vectors of each block and panel: eight of four codes a lane, the scales and the biases.
+/// A split block adds the scales of its first half, and what that half's biases exceed those by.
+const fn record(split: bool) -> usize {
+    if split { 12 } else { 10 }
+}
+
+/// Some rows of a strip. Its memory has a record for each panel and each block.
+#[derive(Clone, Copy)]
+struct Tile<'a> {
+    strip: &'a Strip<'a>,
+    row: usize,
+    order: Order,
+    bytes: *mut u8,
+}
+
+impl Tile<'_> {
+    #[inline(always)]
+    fn vector<S: Simd>(self, split: bool, block: usize, panel: usize, index: usize) -> *mut u8 {
+        self.bytes.wrapping_add(((block * record(split) + index) * PANELS + panel) * 4 * S::LANES)
+    }
+}
+
+struct Unpack<'a, D>(Tile<'a>, D);
+
+impl<D: Decoder> Kernel for Unpack<'_, D> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        let strip = self.0;
-        assert!(strip.columns() >= S::SPAN);
-        let mut memory = TILE.take();
-        let lines = strip.columns() / BLOCK * PANELS * RECORD;
-        memory.resize(memory.len().max(lines), Line([0; 64]));
-        let tile = Tile { simd, bytes: memory.as_mut_ptr().cast() };
-
-        for row in strip.rows.clone().step_by(PANELS * S::LANES) {
-            self.unpack(tile, row);
-            let mut input = 0;
-            while input < strip.inputs.len() {
-                input += match strip.inputs.len() - input {
-                    6.. if S::ROOMY => self.block::<S, 6>(tile, row, input),
-                    4.. => self.block::<S, 4>(tile, row, input),
-                    2.. => self.block::<S, 2>(tile, row, input),
-                    _ => self.block::<S, 1>(tile, row, input),
-                };
-            }
-        }
-        TILE.set(memory);
-    }
-}
-
-/// Has a record for each panel and each block of the strip's columns.
-#[derive(Clone, Copy)]
-struct Tile<S> {
-    simd: S,
-    bytes: *mut u8,
-}
-
-impl<S: Simd> Tile<S> {
-    #[inline(always)]
-    fn vector(self, block: usize, panel: usize, index: usize) -> *mut u8 {
-        self.bytes.wrapping_add(((block * RECORD + index) * PANELS + panel) * 4 * S::LANES)
-    }
-}
-
-impl<D: Decoder> MatrixMatrix<'_, D> {
-    #[inline(always)]
-    fn unpack<S: Simd>(&self, tile: Tile<S>, first_row: usize) {
-        let (strip, simd) = (self.0, tile.simd);
+        let Tile { strip, row, .. } = self.0;
         let (blocks, quads) = (strip.columns() / BLOCK, S::SPAN / BLOCK);
+        let step = quads.max(D::BLOCKS);
+        assert!(blocks >= step);
         for panel in 0..PANELS {
-            let (start, end) = (first_row + panel * S::LANES, first_row + (panel + 1) * S::LANES);
+            let (start, end) = (row + panel * S::LANES, row + (panel + 1) * S::LANES);
             let mut rows = [strip.rows_from(start); MAX_LANES / ROWS];
             for quad in 1..quads {
                 rows[quad] = strip.rows_from(start + quad * ROWS);
@@ -80,59 +84,135 @@ impl<D: Decoder> MatrixMatrix<'_, D> {
             if D::PLANAR {
                 strip.prefetch_factors(simd, end..end + S::LANES);
             }
-            for done in (0..blocks).step_by(quads) {
+            for done in (0..blocks).step_by(step) {
                 // The last span ends with the row, and so may unpack some blocks again.
-                let block = done.min(blocks - quads);
-                prefetch::<S, D>(simd, strip.row_at(end), S::LANES * done, S::LANES * quads);
-                // SAFETY: the span lies inside the rows, and the tile has its blocks.
+                let first = if D::BLOCKS < quads { done.min(blocks - quads) } else { done };
+                // SAFETY: the spans lie inside the rows, and the tile has their blocks.
                 unsafe {
-                    unpack_codes::<S, D, 0>(tile, &rows, panel, block);
-                    unpack_codes::<S, D, 1>(tile, &rows, panel, block);
+                    for span in 0..step / quads {
+                        prefetch::<S, D>(
+                            simd,
+                            strip.row_at(end),
+                            S::LANES * (done + span * quads),
+                            S::LANES * quads,
+                        );
+                        self.codes::<S, 0>(simd, &rows, panel, first + span * quads);
+                        self.codes::<S, 1>(simd, &rows, panel, first + span * quads);
+                    }
                     for quad in 0..quads {
-                        let factors = self.1.factors(simd, rows[quad], block);
-                        for kind in 0..2 {
-                            let place = tile.vector(block, panel, 8 + kind).add(16 * quad);
-                            simd.store_quads(place, RECORD * PANELS * 4 * S::LANES, factors[kind]);
-                        }
+                        self.factors(simd, rows[quad], panel, quad, first);
                     }
                 }
             }
         }
     }
+}
 
+impl<D: Decoder> Unpack<'_, D> {
+    /// Transposes one half of each block in a span. That fills the registers, and the compiler
+    /// drops the decoding of the other half.
+    #[inline(always)]
+    unsafe fn codes<S: Simd, const HALF: usize>(
+        &self,
+        simd: S,
+        rows: &[Rows; MAX_LANES / ROWS],
+        panel: usize,
+        block: usize,
+    ) {
+        let mut vectors = [simd.zero(); MAX_LANES];
+        for lane in 0..S::LANES {
+            // SAFETY: the caller's rows have the span.
+            vectors[lane] =
+                unsafe { D::codes(simd, rows[lane / ROWS][0][lane % ROWS], block)[HALF] };
+        }
+        simd.transpose(&mut vectors);
+        for lane in (0..S::LANES).step_by(2) {
+            [vectors[lane], vectors[lane + 1]] = simd.arrange([vectors[lane], vectors[lane + 1]]);
+        }
+        for lane in 0..S::LANES {
+            let place = self.0.vector::<S>(D::SPLIT, block + lane / 4, panel, 4 * HALF + lane % 4);
+            // SAFETY: the caller's tile has the span's blocks.
+            unsafe { simd.store_bytes(place, vectors[lane]) };
+        }
+    }
+
+    /// Stores one quad of the factors of each block in a span, or in a superblock if that is longer.
+    #[inline(always)]
+    unsafe fn factors<S: Simd>(
+        &self,
+        simd: S,
+        rows: Rows,
+        panel: usize,
+        quad: usize,
+        first: usize,
+    ) {
+        let (quads, stride) = (S::SPAN / BLOCK, record(D::SPLIT) * PANELS * 4 * S::LANES);
+        // SAFETY: the caller's rows and tile have these blocks.
+        unsafe {
+            let header = D::header(simd, rows, first);
+            for span in 0..D::BLOCKS.div_ceil(quads) {
+                let block = first + span * quads;
+                let [scales, biases] = self.1.factors(simd, rows, &header, block, 1);
+                let [own_scales, own_biases] = if D::SPLIT {
+                    self.1.factors(simd, rows, &header, block, 0)
+                } else {
+                    [scales, biases]
+                };
+                let all = [
+                    scales,
+                    biases,
+                    own_scales,
+                    simd.mul_add(biases, simd.splat(-1.0), own_biases),
+                ];
+                for index in 8..record(D::SPLIT) {
+                    let place = self.0.vector::<S>(D::SPLIT, block, panel, index).add(16 * quad);
+                    simd.store_quads(place, stride, all[index - 8]);
+                }
+            }
+        }
+    }
+}
+
+/// `CODES` is a [`Codes`] as a number. The output is the tile's height.
+struct Multiply<'a, const CODES: usize, const SPLIT: bool>(Tile<'a>);
+
+impl<const CODES: usize, const SPLIT: bool> Kernel for Multiply<'_, CODES, SPLIT> {
+    type Output = usize;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> usize {
+        let (inputs, mut input) = (self.0.strip.inputs.len(), 0);
+        while input < inputs {
+            input += match inputs - input {
+                6.. if S::ROOMY => self.block::<S, 6>(simd, input),
+                4.. => self.block::<S, 4>(simd, input),
+                2.. => self.block::<S, 2>(simd, input),
+                _ => self.block::<S, 1>(simd, input),
+            };
+        }
+        PANELS * S::LANES
+    }
+}
+
+impl<const CODES: usize, const SPLIT: bool> Multiply<'_, CODES, SPLIT> {
     /// Multiplies the tile by `INPUTS` inputs. Each result is summed block by block, the same
     /// whichever inputs are beside it.
     #[inline(always)]
-    fn block<S: Simd, const INPUTS: usize>(
-        &self,
-        tile: Tile<S>,
-        row: usize,
-        first: usize,
-    ) -> usize {
-        let (strip, simd) = (self.0, tile.simd);
+    fn block<S: Simd, const INPUTS: usize>(&self, simd: S, first: usize) -> usize {
+        let Tile { strip, row, order, .. } = self.0;
         let mut inputs = [&[][..]; INPUTS];
         for at in 0..INPUTS {
-            inputs[at] = strip.operand.blocks(strip.inputs[first + at], D::ORDER);
+            inputs[at] = strip.operand.blocks(strip.inputs[first + at], order);
         }
         let mut totals = [[simd.splat(0.0); PANELS]; INPUTS];
         for block in 0..strip.columns() / BLOCK {
             // SAFETY: the tile and the inputs have this block.
             unsafe {
-                let mut codes = [std::ptr::null(); INPUTS];
-                for at in 0..INPUTS {
-                    codes[at] = inputs[at].get_unchecked(block).halves.as_ptr().cast();
-                }
-                let dots = simd.dot_block(D::CODES, tile.vector(block, 0, 0), codes);
-                for at in 0..INPUTS {
-                    let input = inputs[at].get_unchecked(block);
-                    let (scale, sum) = (simd.splat(input.scale), simd.splat(input.sum));
-                    for panel in 0..PANELS {
-                        let scales = simd.load(Float::F32, tile.vector(block, panel, 8));
-                        let biases = simd.load(Float::F32, tile.vector(block, panel, 9));
-                        let dot = simd.mul(simd.finish_dot(D::CODES, dots[at][panel]), scales);
-                        let total = simd.mul_add(biases, sum, totals[at][panel]);
-                        totals[at][panel] = simd.mul_add(dot, scale, total);
-                    }
+                if SPLIT {
+                    self.add::<S, INPUTS, 1>(simd, &inputs, block, 0, &mut totals);
+                    self.add::<S, INPUTS, 1>(simd, &inputs, block, 1, &mut totals);
+                } else {
+                    self.add::<S, INPUTS, 2>(simd, &inputs, block, 0, &mut totals);
                 }
             }
         }
@@ -146,30 +226,46 @@ impl<D: Decoder> MatrixMatrix<'_, D> {
         }
         INPUTS
     }
-}
 
-/// Transposes one half of each block in a span. That fills the registers, and the compiler drops
-/// the decoding of the other half.
-#[inline(always)]
-unsafe fn unpack_codes<S: Simd, D: Decoder, const HALF: usize>(
-    tile: Tile<S>,
-    rows: &[Rows; MAX_LANES / ROWS],
-    panel: usize,
-    block: usize,
-) {
-    let simd = tile.simd;
-    let mut vectors = [simd.zero(); MAX_LANES];
-    for lane in 0..S::LANES {
-        // SAFETY: the caller's rows have the span.
-        vectors[lane] = unsafe { D::codes(simd, rows[lane / ROWS][0][lane % ROWS], block)[HALF] };
-    }
-    simd.transpose(&mut vectors);
-    for lane in (0..S::LANES).step_by(2) {
-        [vectors[lane], vectors[lane + 1]] = simd.arrange([vectors[lane], vectors[lane + 1]]);
-    }
-    for lane in 0..S::LANES {
-        let place = tile.vector(block + lane / 4, panel, 4 * HALF + lane % 4);
-        // SAFETY: the caller's tile has the span's blocks.
-        unsafe { simd.store_bytes(place, vectors[lane]) };
+    /// Adds `HALVES` of a block, from number `half` on.
+    #[inline(always)]
+    unsafe fn add<S: Simd, const INPUTS: usize, const HALVES: usize>(
+        &self,
+        simd: S,
+        inputs: &[&[Block]; INPUTS],
+        block: usize,
+        half: usize,
+        totals: &mut [[S::Floats; PANELS]; INPUTS],
+    ) {
+        let (tile, size, is_last) = (self.0, Codes::ALL[CODES], half + HALVES == 2);
+        let factors = if is_last { 8 } else { 10 };
+        // SAFETY: the caller's tile and inputs have this block.
+        unsafe {
+            let mut codes = [std::ptr::null(); INPUTS];
+            for at in 0..INPUTS {
+                codes[at] = inputs[at].get_unchecked(block).halves[half..].as_ptr().cast();
+            }
+            let dots = simd.dot_block::<INPUTS, HALVES>(
+                size,
+                tile.vector::<S>(SPLIT, block, 0, 4 * half),
+                codes,
+            );
+            for at in 0..INPUTS {
+                let input = inputs[at].get_unchecked(block);
+                let (scale, sum) = (
+                    simd.splat(input.scale),
+                    simd.splat(if is_last { input.sum } else { input.first_sum }),
+                );
+                for panel in 0..PANELS {
+                    let scales =
+                        simd.load(Float::F32, tile.vector::<S>(SPLIT, block, panel, factors));
+                    let biases =
+                        simd.load(Float::F32, tile.vector::<S>(SPLIT, block, panel, factors + 1));
+                    let dot = simd.mul(simd.finish_dot(size, dots[at][panel]), scales);
+                    let total = simd.mul_add(biases, sum, totals[at][panel]);
+                    totals[at][panel] = simd.mul_add(dot, scale, total);
+                }
+            }
+        }
     }
 }

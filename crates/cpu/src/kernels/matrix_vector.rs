@@ -3,7 +3,7 @@
 
 use siskin_model::Float;
 
-use super::decoders::{Decoder, ROWS, Rows};
+use super::decoders::{Decoder, Header, ROWS, Rows};
 use super::multiply::Strip;
 use crate::operand::{BLOCK, Fields};
 use crate::simd::{Kernel, MAX_LANES, Simd};
@@ -42,19 +42,23 @@ impl<D: Decoder> MatrixVector<'_, D> {
     fn rows<S: Simd>(&self, simd: S, rows: Rows, ahead: *const u8, input: Fields) -> [f32; ROWS] {
         let (blocks, quads) = (self.0.columns() / BLOCK, S::SPAN / BLOCK);
         let mut total = simd.splat(0.0);
-        let mut done = 0;
         // SAFETY: the rows and the input have `blocks` blocks, and each span lies in them.
         unsafe {
-            while done + quads <= blocks {
-                prefetch::<S, D>(simd, ahead, ROWS * done, ROWS * quads);
-                total = simd.add(total, self.span(simd, rows, input, done));
-                done += quads;
+            let step = quads.max(D::BLOCKS);
+            for first in 0..blocks / step {
+                let header = D::header(simd, rows, first * step);
+                for span in 0..step / quads {
+                    let block = first * step + span * quads;
+                    prefetch::<S, D>(simd, ahead, ROWS * block, ROWS * quads);
+                    total = simd.add(total, self.span(simd, rows, &header, input, block));
+                }
             }
-            if done < blocks {
+            let done = blocks / step * step;
+            if D::BLOCKS < quads && done < blocks {
                 // The last span ends with the row, and the blocks that it repeats are masked.
                 prefetch::<S, D>(simd, ahead, ROWS * done, ROWS * (quads - 1));
                 let ramp = RAMP.as_ptr().cast::<f32>().add(MAX_LANES - 4 * (done + quads - blocks));
-                let span = self.span(simd, rows, input, blocks - quads);
+                let span = self.span(simd, rows, &D::header(simd, rows, 0), input, blocks - quads);
                 total = simd.mul_add(span, simd.load(Float::F32, ramp.cast()), total);
             }
         }
@@ -63,22 +67,40 @@ impl<D: Decoder> MatrixVector<'_, D> {
 
     /// What each block adds to each row.
     #[inline(always)]
-    unsafe fn span<S: Simd>(&self, simd: S, rows: Rows, input: Fields, block: usize) -> S::Floats {
+    unsafe fn span<S: Simd>(
+        &self,
+        simd: S,
+        rows: Rows,
+        header: &Header<S>,
+        input: Fields,
+        block: usize,
+    ) -> S::Floats {
         // SAFETY: the caller's rows and input have the span.
         unsafe {
             let first = simd.load_bytes(input.halves[0].as_ptr().add(block * (BLOCK / 2)));
             let last = simd.load_bytes(input.halves[1].as_ptr().add(block * (BLOCK / 2)));
-            let mut dots = [simd.zero(); ROWS];
+            // Unless the halves are split, both go into the second total.
+            let mut dots = [[simd.zero(); ROWS]; 2];
             for r in 0..ROWS {
                 let codes = D::codes(simd, rows[0][r], block);
-                dots[r] = simd.dot(D::CODES, dots[r], codes[0], first);
-                dots[r] = simd.dot(D::CODES, dots[r], codes[1], last);
+                dots[usize::from(!D::SPLIT)][r] = simd.dot(D::CODES, simd.zero(), codes[0], first);
+                dots[1][r] = simd.dot(D::CODES, dots[1][r], codes[1], last);
             }
-            let dots = simd.fold_dots(D::CODES, dots);
-            let [scales, biases] = self.1.factors(simd, rows, block);
-            let scales = simd.mul(scales, simd.spread_blocks(input.scales.as_ptr().add(block)));
-            let biases = simd.mul(biases, simd.spread_blocks(input.sums.as_ptr().add(block)));
-            simd.mul_add(dots, scales, biases)
+            let scale = simd.spread_blocks(input.scales.as_ptr().add(block));
+            let [scales, biases] = self.1.factors(simd, rows, header, block, 1);
+            let mut total = simd.mul(biases, simd.spread_blocks(input.sums.as_ptr().add(block)));
+            if D::SPLIT {
+                let [scales, own_biases] = self.1.factors(simd, rows, header, block, 0);
+                let excess = simd.mul_add(biases, simd.splat(-1.0), own_biases);
+                total = simd.mul_add(
+                    excess,
+                    simd.spread_blocks(input.first_sums.as_ptr().add(block)),
+                    total,
+                );
+                total =
+                    simd.mul_add(simd.fold_dots(D::CODES, dots[0]), simd.mul(scales, scale), total);
+            }
+            simd.mul_add(simd.fold_dots(D::CODES, dots[1]), simd.mul(scales, scale), total)
         }
     }
 }

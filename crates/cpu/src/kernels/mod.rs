@@ -9,6 +9,7 @@ mod float;
 mod matrix_matrix;
 mod matrix_vector;
 pub mod multiply;
+pub mod recur;
 pub mod rowwise;
 pub mod scan;
 #[cfg(test)]

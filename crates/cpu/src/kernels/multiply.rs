@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use siskin_engine::Phase;
-use siskin_model::{Float, Format, Matrix};
+use siskin_model::{Float, Format, Ggml, Matrix};
 use siskin_pager::HostSlot;
 
-use super::decoders::{Affine, Decoder, Ggml, ROWS, Rows};
-use super::float::FloatProduct;
-use super::matrix_matrix::MatrixMatrix;
+use super::decoders::{self, Affine, Decoder, ROWS, Rows};
+use super::float::{FloatProduct, TransposedProduct};
+use super::matrix_matrix::matrix_matrix;
 use super::matrix_vector::MatrixVector;
 use crate::machine::Machine;
 use crate::operand::Operand;
@@ -23,6 +23,7 @@ pub struct Weights<'a> {
     matrix: Matrix,
     planes: [&'a [u8]; 3],
     row_bytes: [usize; 3],
+    bias: Option<(Float, &'a [u8])>,
 }
 
 impl<'a> Weights<'a> {
@@ -32,23 +33,28 @@ impl<'a> Weights<'a> {
         let padded = row_bytes.map(|bytes| matrix.rows * bytes + HostSlot::OVERREAD);
         assert_eq!(planes.map(<[u8]>::len), padded);
         assert!(matrix.columns.is_multiple_of(matrix.format.block().max(8)));
-        Self { matrix: *matrix, planes, row_bytes }
+        Self { matrix: *matrix, planes, row_bytes, bias: None }
     }
 
     pub fn in_slot(matrix: &Matrix, slot: &'a HostSlot) -> Self {
-        Self::new(matrix, [0, 1, 2].map(|plane| slot.padded_piece(matrix.first_piece + plane)))
+        let planes = [0, 1, 2].map(|plane| slot.padded_piece(matrix.first_piece + plane));
+        let bias = matrix.bias.map(|float| (float, slot.piece(matrix.first_piece + 3)));
+        Self { bias, ..Self::new(matrix, planes) }
     }
 
     /// The rows that one task takes: whole tiles of the phase's kernel.
     fn strip_rows(&self, phase: Phase) -> usize {
         match phase {
+            // Long enough for the part of a column to be read as a run.
+            _ if matches!(self.matrix.format, Format::Transposed(_)) => 256,
             Phase::Prefill => PANELS * MAX_LANES,
             Phase::Decode => (STRIP_BYTES / self.row_bytes[0]).max(1).next_multiple_of(ROWS),
         }
     }
 
     pub fn decode_row(&self, row: usize, values: &mut [f32]) {
-        self.matrix.format.decode_row(self.planes, row, values);
+        let planes = self.planes.map(|plane| &plane[..plane.len() - HostSlot::OVERREAD]);
+        self.matrix.format.decode_row(planes, row, values);
     }
 }
 
@@ -92,6 +98,11 @@ impl Strip<'_> {
         self.weights.matrix.columns
     }
 
+    #[inline(always)]
+    pub fn all_rows(&self) -> usize {
+        self.weights.matrix.rows
+    }
+
     /// Kernels work in whole tiles, so a row past the end stands for the last one.
     #[inline(always)]
     pub fn rows_from(&self, first: usize) -> Rows {
@@ -106,7 +117,7 @@ impl Strip<'_> {
         rows
     }
 
-    /// Where a row's codes would start, for hints.
+    /// Where a row's codes would start.
     #[inline(always)]
     pub fn row_at(&self, row: usize) -> *const u8 {
         self.weights.planes[0].as_ptr().wrapping_add(row * self.weights.row_bytes[0])
@@ -147,19 +158,52 @@ impl Strip<'_> {
             Format::Float(Float::F32) => whole.run(FloatProduct::<F32>(self)),
             Format::Float(Float::F16) => whole.run(FloatProduct::<F16>(self)),
             Format::Float(Float::BF16) => whole.run(FloatProduct::<BF16>(self)),
-            Format::Q4_0 => self.quantized(Ggml::<false>, isa, phase),
-            Format::Q8_0 => self.quantized(Ggml::<true>, isa, phase),
-            Format::Affine { bits: 4, scales } => {
-                self.quantized(Affine::<false>(scales), isa, phase)
+            Format::Transposed(float) => isa.run(TransposedProduct(self, float)),
+            Format::Ggml(kind) => match kind {
+                Ggml::Q4_0 => self.quantized(decoders::Q4::<false>, isa, phase),
+                Ggml::Q4_1 => self.quantized(decoders::Q4::<true>, isa, phase),
+                Ggml::Q5_0 => self.quantized(decoders::Q5::<false>, isa, phase),
+                Ggml::Q5_1 => self.quantized(decoders::Q5::<true>, isa, phase),
+                Ggml::Q8_0 => self.quantized(decoders::Q8, isa, phase),
+                Ggml::Q2_K => self.quantized(decoders::Q2K, isa, phase),
+                Ggml::Q3_K => self.quantized(decoders::Q3K, isa, phase),
+                Ggml::Q4_K => self.quantized(decoders::Q4K::<false>, isa, phase),
+                Ggml::Q5_K => self.quantized(decoders::Q4K::<true>, isa, phase),
+                Ggml::Q6_K => self.quantized(decoders::Q6K, isa, phase),
+                Ggml::IQ4_NL => self.quantized(decoders::Iq4Nl, isa, phase),
+                Ggml::IQ4_XS => self.quantized(decoders::Iq4Xs, isa, phase),
+                Ggml::MXFP4 => self.quantized(decoders::Mxfp4, isa, phase),
+            },
+            Format::Affine { bits, group, scales } => match bits {
+                2 => self.quantized(Affine::<2>::new(group, scales), isa, phase),
+                3 => self.quantized(Affine::<3>::new(group, scales), isa, phase),
+                4 => self.quantized(Affine::<4>::new(group, scales), isa, phase),
+                5 => self.quantized(Affine::<5>::new(group, scales), isa, phase),
+                6 => self.quantized(Affine::<6>::new(group, scales), isa, phase),
+                8 => self.quantized(Affine::<8>::new(group, scales), isa, phase),
+                _ => unreachable!("the binder refuses other widths"),
+            },
+            Format::Mxfp4 => self.quantized(decoders::PlanarMxfp4, isa, phase),
+        }
+        if let Some((float, bias)) = self.weights.bias {
+            self.add_bias(float, bias);
+        }
+    }
+
+    fn add_bias(&self, float: Float, bias: &[u8]) {
+        for row in self.rows.clone() {
+            let bias = float.get(bias, row);
+            for input in 0..self.inputs.len() {
+                // SAFETY: as in `write`.
+                unsafe { *self.output.add(input * self.stride + row) += bias };
             }
-            Format::Affine { scales, .. } => self.quantized(Affine::<true>(scales), isa, phase),
         }
     }
 
     fn quantized(&self, decoder: impl Decoder, isa: Isa, phase: Phase) {
         let isa = isa.narrowed(|lanes| self.columns() >= 8 * lanes);
         match phase {
-            Phase::Prefill => isa.run(MatrixMatrix(self, decoder)),
+            Phase::Prefill => matrix_matrix(isa, self, decoder),
             Phase::Decode => isa.run(MatrixVector(self, decoder)),
         }
     }

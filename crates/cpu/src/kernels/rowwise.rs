@@ -75,14 +75,35 @@ pub fn accumulate(isa: Isa, sum: &mut [f32], values: &[f32], share: f32, scale: 
     );
 }
 
-/// `hidden = activation(gate) * up`.
-pub fn gate(isa: Isa, activation: Activation, hidden: &mut [f32], gate: &[f32], up: &[f32]) {
-    let [linear, cubic] = activation.sigmoid_terms();
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+/// Multiplies each value by a function of its gate.
+pub fn scale_by(isa: Isa, values: &mut [f32], gates: &[f32], function: impl Fn(f32) -> f32) {
+    isa.vectorize(
+        #[inline(always)]
+        || values.iter_mut().zip(gates).for_each(|(value, &gate)| *value *= function(gate)),
+    );
+}
+
+/// Makes each hidden value from its gate and its up value.
+pub fn gate(
+    isa: Isa,
+    activation: Activation,
+    hidden: &mut [f32],
+    pairs: impl Iterator<Item = [f32; 2]>,
+) {
+    let Activation { linear, cubic, shift, limit } = activation;
+    // Unlike `min`, this keeps a NaN, which is how the engine learns of damaged weights.
+    let cut = |x: f32| if x > limit { limit } else { x };
     isa.vectorize(
         #[inline(always)]
         || {
-            for ((hidden, &x), up) in hidden.iter_mut().zip(gate).zip(up) {
-                *hidden = x / (1.0 + exp(-x * (linear + cubic * x * x))) * up;
+            for (hidden, [gate, up]) in hidden.iter_mut().zip(pairs) {
+                let (x, up) = (cut(gate), -cut(-cut(up)));
+                *hidden = x / (1.0 + exp(-x * (linear + cubic * x * x))) * (up + shift);
             }
         },
     );
@@ -132,10 +153,16 @@ pub fn quantize(values: &[f32; BLOCK]) -> Block {
     let largest = values.iter().fold(0, |most, value| most.max(value.abs().to_bits()));
     let scale = f32::from_bits(largest) / 127.0;
     let inverse = if scale > 1e-30 { scale.recip() } else { 0.0 };
-    let (mut codes, mut sum) = ([0; BLOCK], 0);
+    let (mut codes, mut sum, mut first_sum) = ([0; BLOCK], 0, 0);
     for at in 0..BLOCK {
         codes[at] = (values[at] * inverse + ROUNDER).to_bits() as u8;
         sum += i32::from(codes[at].cast_signed());
+        first_sum += if at < BLOCK / 2 { i32::from(codes[at].cast_signed()) } else { 0 };
     }
-    Block { halves: bytemuck::cast(codes), scale, sum: scale * sum as f32 }
+    Block {
+        halves: bytemuck::cast(codes),
+        scale,
+        sum: scale * sum as f32,
+        first_sum: scale * first_sum as f32,
+    }
 }

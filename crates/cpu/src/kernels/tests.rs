@@ -8,8 +8,9 @@ use siskin_pager::HostSlot;
 
 use super::attend::{Query, attend, combine, partial_width};
 use super::multiply::{Product, Weights, multiply};
+use super::recur::{Update, recur};
 use super::rowwise;
-use crate::cache::{LayerCache, TILE};
+use crate::cache::{KeysAndValues, TILE};
 use crate::machine::Machine;
 use crate::operand::{BLOCK, Block, Operand};
 use crate::simd::Isa;
@@ -17,7 +18,7 @@ use crate::threads::Threads;
 
 /// The values that a kernel for this format takes as its input.
 fn as_seen(operand: &Operand, row: u32, format: Format) -> Vec<f32> {
-    if let Format::Float(_) = format {
+    if let Format::Float(_) | Format::Transposed(_) = format {
         return operand.values(row).into();
     }
     let rounded = |values: &[f32; BLOCK]| {
@@ -82,6 +83,8 @@ fn products_match_the_scalar_decoders_at_real_offsets() {
                 (8, 2816, 70_030),
                 (65, 2112, 3),
                 (3, 64, 1),
+                (35, 256, 1),
+                (7, 384, 5),
                 (5, 32, 2),
                 (33, 160, 1),
                 (2, 24, 1),
@@ -90,7 +93,7 @@ fn products_match_the_scalar_decoders_at_real_offsets() {
                 if columns % format.block() == 0 {
                     check_product(
                         &machine,
-                        Matrix { format, rows, columns, first_piece: 0 },
+                        Matrix { format, rows, columns, first_piece: 0, bias: None },
                         offset,
                     );
                 }
@@ -101,7 +104,7 @@ fn products_match_the_scalar_decoders_at_real_offsets() {
 
 #[test]
 fn attention_matches_a_plain_softmax_however_it_is_split() {
-    let unused = Matrix { format: Format::Q4_0, rows: 0, columns: 0, first_piece: 0 };
+    let unused = Matrix { format: Format::Mxfp4, rows: 0, columns: 0, first_piece: 0, bias: None };
     let (length, scale) = (3 * TILE + 5, 0.7);
     for (isa, size) in
         Isa::available().into_iter().flat_map(|isa| [8, 64, 112, 512].map(|size| (isa, size)))
@@ -113,17 +116,18 @@ fn attention_matches_a_plain_softmax_however_it_is_split() {
             key: unused,
             value: None,
             output: unused,
-            shape: Heads { query_heads: 2, kv_heads: 2, size },
+            shape: Heads { query_heads: 2, kv_heads: 2, size, gated: false },
             query_norm: None,
             key_norm: None,
             value_norm: false,
             rope: 0,
             score_scale: scale,
             window: None,
+            sinks: None,
             output_norm: None,
             branch_scale: 1.0,
         };
-        let mut cache = LayerCache::new(&attention, length).unwrap();
+        let mut cache = KeysAndValues::new(&attention, length).unwrap();
         let rounded =
             |seed| Vec::from_iter(noise(seed, size).into_iter().map(|x| f16::from_f32(x).to_f32()));
         let pairs: Vec<_> =
@@ -144,8 +148,12 @@ fn attention_matches_a_plain_softmax_however_it_is_split() {
             partials
         });
         for (at, query) in queries.iter().enumerate() {
-            let mut output = vec![f32::NAN; size];
-            combine(parts.iter().map(|partials| &partials[at * width..][..width]), &mut output);
+            let (mut output, sink) = (vec![f32::NAN; size], (at % 2 == 1).then_some(at as f32));
+            combine(
+                parts.iter().map(|partials| &partials[at * width..][..width]),
+                sink,
+                &mut output,
+            );
             let seen = &pairs[query.visible.clone()];
             let score = |key: &[f32]| {
                 key.iter().zip(query.values).map(|(&a, &b)| f64::from(a * b * scale)).sum()
@@ -154,8 +162,42 @@ fn attention_matches_a_plain_softmax_however_it_is_split() {
             for (lane, &result) in output.iter().enumerate() {
                 let sum: f64 =
                     seen.iter().zip(&weights).map(|(pair, w)| f64::from(pair.1[lane]) * w).sum();
-                let exact = sum / weights.iter().sum::<f64>();
+                let exact = sum
+                    / (weights.iter().sum::<f64>() + sink.map_or(0.0, |it| f64::from(it).exp()));
                 assert!((f64::from(result) - exact).abs() < 2e-5, "{} {size} {at}", isa.name());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_memory_follows_the_delta_rule() {
+    const KEY: usize = 24;
+    for (isa, lanes) in Isa::available().into_iter().flat_map(|isa| [(isa, 8), (isa, 32)]) {
+        let rows = Vec::from_iter((0..9).map(|row| noise(row, 2 * KEY + lanes)));
+        let updates = || {
+            rows.iter().map(|row| {
+                let (query, key, value) = (&row[..KEY], &row[KEY..2 * KEY], &row[2 * KEY..]);
+                Update { query, key, value, decay: row[0].abs(), strength: row[1].abs() / 8.0 }
+            })
+        };
+        let mut answers = vec![f32::NAN; rows.len() * lanes];
+        recur(isa, lanes, &mut vec![0.0; KEY * lanes], updates(), &mut answers);
+
+        let dot = |memory: &[f64], by: &[f32]| {
+            memory.iter().zip(by).map(|(a, &b)| a * f64::from(b)).sum::<f64>()
+        };
+        for lane in 0..lanes {
+            let mut memory = [0.0; KEY];
+            for (row, Update { query, key, value, decay, strength }) in updates().enumerate() {
+                memory = memory.map(|held| held * f64::from(decay));
+                let change = f64::from(strength) * (f64::from(value[lane]) - dot(&memory, key));
+                memory
+                    .iter_mut()
+                    .zip(key)
+                    .for_each(|(held, &key)| *held += f64::from(key) * change);
+                let error = f64::from(answers[row * lanes + lane]) - dot(&memory, query);
+                assert!(error.abs() < 1e-6, "{} {lanes}: {error}", isa.name());
             }
         }
     }
@@ -188,11 +230,23 @@ fn row_kernels_match_their_formulas() {
             30.0 * (x / 15.0).tanh()
         });
 
-        let gated =
-            |activation| apply(&|hidden| rowwise::gate(isa, activation, hidden, &values, &others));
-        check(&gated(Activation::Silu), &|_, x, up| x / (1.0 + (-x).exp()) * up);
+        let gated = |activation| {
+            apply(&|hidden| {
+                rowwise::gate(
+                    isa,
+                    activation,
+                    hidden,
+                    values.iter().zip(&others).map(|(&x, &up)| [x, up]),
+                )
+            })
+        };
+        let clamped = Activation { linear: 1.702, shift: 1.0, limit: 0.5, ..Activation::SILU };
+        check(&gated(clamped), &|_, x, up| {
+            x.min(0.5) / (1.0 + (-1.702 * x.min(0.5)).exp()) * (up.clamp(-0.5, 0.5) + 1.0)
+        });
+        check(&gated(Activation::SILU), &|_, x, up| x / (1.0 + (-x).exp()) * up);
         let inner = |x: f64| (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3));
-        check(&gated(Activation::Gelu), &|_, x, up| 0.5 * x * (1.0 + inner(x).tanh()) * up);
+        check(&gated(Activation::GELU), &|_, x, up| 0.5 * x * (1.0 + inner(x).tanh()) * up);
 
         let quarter_turns =
             |pairing| apply(&|head| rowwise::rotate(isa, head, pairing, &[[0.0, 1.0]; 3]));

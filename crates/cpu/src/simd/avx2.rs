@@ -60,6 +60,19 @@ unsafe fn broadcast(from: *const u8) -> __m256i {
     pin(_mm256_set1_epi32(unsafe { from.cast::<i32>().read_unaligned() }))
 }
 
+#[target_feature(enable = "avx2")]
+#[inline]
+fn transpose_quads([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
+    let low = [_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d)];
+    let high = [_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d)];
+    [
+        _mm256_unpacklo_epi64(low[0], low[1]),
+        _mm256_unpackhi_epi64(low[0], low[1]),
+        _mm256_unpacklo_epi64(high[0], high[1]),
+        _mm256_unpackhi_epi64(high[0], high[1]),
+    ]
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const ROOMY: bool = false;
@@ -114,8 +127,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         @unsafe fn load_bytes(from: *const u8) -> __m256i { _mm256_loadu_si256(from.cast()) }
         @unsafe fn store_bytes(to: *mut u8, bytes: __m256i) { _mm256_storeu_si256(to.cast(), bytes) }
         @unsafe fn splat_bytes(from: *const u8) -> __m256i { _mm256_set1_epi32(from.cast::<i32>().read_unaligned()) }
-        @unsafe fn load_quads(from: *const u8, stride: usize) -> __m256i {
-            _mm256_loadu2_m128i(from.add(stride).cast(), from.cast())
+        @unsafe fn load_quads(from: *const u8, quads: [usize; 4]) -> __m256i {
+            _mm256_loadu2_m128i(from.add(quads[1]).cast(), from.add(quads[0]).cast())
         }
         @unsafe fn gather(rows: [*const u8; 4], start: usize, quads: [usize; 4]) -> __m256i {
             let mut words = [_mm256_setzero_si256(); 2];
@@ -127,35 +140,37 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             }
             if quads[1] == 0 { words[0] } else { _mm256_blend_epi32::<0xf0>(words[0], words[1]) }
         }
-        fn nibbles(bytes: __m256i) -> [__m256i; 2] {
-            let mask = _mm256_set1_epi8(15);
-            [_mm256_and_si256(bytes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), mask)]
+        fn splat_word(word: u32) -> __m256i { _mm256_set1_epi32(word.cast_signed()) }
+        fn and(a: __m256i, b: __m256i) -> __m256i { _mm256_and_si256(a, b) }
+        fn or(a: __m256i, b: __m256i) -> __m256i { _mm256_or_si256(a, b) }
+        fn xor(a: __m256i, b: __m256i) -> __m256i { _mm256_xor_si256(a, b) }
+        fn shift_down(words: __m256i, counts: __m256i) -> __m256i { _mm256_srlv_epi32(words, counts) }
+        fn shift_up(words: __m256i, count: u32) -> __m256i { _mm256_sllv_epi32(words, _mm256_set1_epi32(count.cast_signed())) }
+        fn look_up(table: __m256i, indices: __m256i) -> __m256i { _mm256_shuffle_epi8(table, indices) }
+        fn flag_where(codes: __m256i, flag: u8, bytes: __m256i, masks: __m256i) -> __m256i {
+            let chosen = _mm256_cmpeq_epi8(_mm256_and_si256(bytes, masks), masks);
+            _mm256_or_si256(codes, _mm256_and_si256(chosen, _mm256_set1_epi8(flag.cast_signed())))
         }
-        fn flip_sign(bytes: __m256i) -> __m256i { _mm256_xor_si256(bytes, _mm256_set1_epi8(-128)) }
+        fn transpose_quads(rows: [__m256i; 4]) -> [__m256i; 4] { transpose_quads(rows) }
         fn transpose(rows: &mut [__m256i; MAX_LANES]) {
-            let mut quads = [_mm256_setzero_si256(); 8];
-            for at in [0, 4] {
-                let low = [_mm256_unpacklo_epi32(rows[at], rows[at + 1]), _mm256_unpacklo_epi32(rows[at + 2], rows[at + 3])];
-                let high = [_mm256_unpackhi_epi32(rows[at], rows[at + 1]), _mm256_unpackhi_epi32(rows[at + 2], rows[at + 3])];
-                quads[at] = _mm256_unpacklo_epi64(low[0], low[1]);
-                quads[at + 1] = _mm256_unpackhi_epi64(low[0], low[1]);
-                quads[at + 2] = _mm256_unpacklo_epi64(high[0], high[1]);
-                quads[at + 3] = _mm256_unpackhi_epi64(high[0], high[1]);
-            }
+            let [a, b] = [transpose_quads([rows[0], rows[1], rows[2], rows[3]]), transpose_quads([rows[4], rows[5], rows[6], rows[7]])];
             for at in 0..4 {
-                rows[at] = _mm256_permute2x128_si256::<0x20>(quads[at], quads[at + 4]);
-                rows[at + 4] = _mm256_permute2x128_si256::<0x31>(quads[at], quads[at + 4]);
+                rows[at] = _mm256_permute2x128_si256::<0x20>(a[at], b[at]);
+                rows[at + 4] = _mm256_permute2x128_si256::<0x31>(a[at], b[at]);
             }
         }
 
         // Without VNNI, products come in pairs that saturate at 16 bits. Eight steps of 4-bit
-        // codes stay below that; an 8-bit code does so for one step, once its sign is moved.
+        // codes stay below that. Larger codes do so for one step, those of 8 bits once their sign
+        // is moved.
         fn dot(size: Codes, total: __m256i, codes: __m256i, inputs: __m256i) -> __m256i {
             if VNNI {
                 _mm256_dpbusd_avx_epi32(total, codes, inputs)
             } else if size == Codes::Bytes {
                 let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(inputs, codes));
                 pin(_mm256_add_epi32(total, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
+            } else if size == Codes::Small {
+                pin(_mm256_add_epi32(total, _mm256_madd_epi16(_mm256_maddubs_epi16(codes, inputs), _mm256_set1_epi16(1))))
             } else {
                 pin(_mm256_add_epi16(total, _mm256_maddubs_epi16(codes, inputs)))
             }

@@ -33,6 +33,19 @@ impl Avx512 {
     }
 }
 
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn transpose_quads([a, b, c, d]: [__m512i; 4]) -> [__m512i; 4] {
+    let low = [_mm512_unpacklo_epi32(a, b), _mm512_unpacklo_epi32(c, d)];
+    let high = [_mm512_unpackhi_epi32(a, b), _mm512_unpackhi_epi32(c, d)];
+    [
+        _mm512_unpacklo_epi64(low[0], low[1]),
+        _mm512_unpackhi_epi64(low[0], low[1]),
+        _mm512_unpacklo_epi64(high[0], high[1]),
+        _mm512_unpackhi_epi64(high[0], high[1]),
+    ]
+}
+
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const ROOMY: bool = true;
@@ -85,14 +98,20 @@ impl Simd for Avx512 {
         @unsafe fn load_bytes(from: *const u8) -> __m512i { _mm512_loadu_si512(from.cast()) }
         @unsafe fn store_bytes(to: *mut u8, bytes: __m512i) { _mm512_storeu_si512(to.cast(), bytes) }
         @unsafe fn splat_bytes(from: *const u8) -> __m512i { _mm512_set1_epi32(from.cast::<i32>().read_unaligned()) }
-        @unsafe fn load_quads(from: *const u8, stride: usize) -> __m512i {
-            let low = _mm256_loadu2_m128i(from.add(stride).cast(), from.cast());
-            let high = _mm256_loadu2_m128i(from.add(3 * stride).cast(), from.add(2 * stride).cast());
-            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
+        @unsafe fn load_quads(from: *const u8, quads: [usize; 4]) -> __m512i {
+            let [a, b, c, d] = quads.map(#[inline(always)] |at| from.add(at).cast::<__m128i>());
+            if a == b && c == d {
+                let first = _mm512_broadcast_i32x4(_mm_loadu_si128(a));
+                if a == c { first } else { _mm512_mask_broadcast_i32x4(first, 0xff00, _mm_loadu_si128(c)) }
+            } else if a == c && b == d {
+                _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(_mm_loadu_si128(a)), 0xf0f0, _mm_loadu_si128(b))
+            } else {
+                _mm512_inserti64x4::<1>(_mm512_castsi256_si512(_mm256_loadu2_m128i(b, a)), _mm256_loadu2_m128i(d, c))
+            }
         }
         @unsafe fn gather(rows: [*const u8; 4], start: usize, quads: [usize; 4]) -> __m512i {
             let mut words = _mm512_setzero_si512();
-            let near = quads[3] <= 60 && (quads[1] | quads[2] | quads[3]) % 2 == 0;
+            let near = quads[3] <= 60 && (quads[1] | quads[2] | quads[3]).is_multiple_of(2);
             let [a, b, c, d] = quads.map(#[inline(always)] |at| (at / 2 * 0x1_0001 + 0x1_0000) as i32);
             let places = _mm512_setr_epi32(a, a, a, a, b, b, b, b, c, c, c, c, d, d, d, d);
             for (lane, row) in rows.into_iter().enumerate() {
@@ -109,20 +128,21 @@ impl Simd for Avx512 {
             }
             words
         }
-        fn nibbles(bytes: __m512i) -> [__m512i; 2] {
-            let mask = _mm512_set1_epi8(15);
-            [_mm512_and_si512(bytes, mask), _mm512_and_si512(_mm512_srli_epi16::<4>(bytes), mask)]
+        fn splat_word(word: u32) -> __m512i { _mm512_set1_epi32(word.cast_signed()) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shift_down(words: __m512i, counts: __m512i) -> __m512i { _mm512_srlv_epi32(words, counts) }
+        fn shift_up(words: __m512i, count: u32) -> __m512i { _mm512_sllv_epi32(words, _mm512_set1_epi32(count.cast_signed())) }
+        fn look_up(table: __m512i, indices: __m512i) -> __m512i { _mm512_shuffle_epi8(table, indices) }
+        fn flag_where(codes: __m512i, flag: u8, bytes: __m512i, masks: __m512i) -> __m512i {
+            _mm512_mask_add_epi8(codes, _mm512_test_epi8_mask(bytes, masks), codes, _mm512_set1_epi8(flag.cast_signed()))
         }
-        fn flip_sign(bytes: __m512i) -> __m512i { _mm512_xor_si512(bytes, _mm512_set1_epi8(-128)) }
+        fn transpose_quads(rows: [__m512i; 4]) -> [__m512i; 4] { transpose_quads(rows) }
         fn transpose(rows: &mut [__m512i; MAX_LANES]) {
             let mut quads = [_mm512_setzero_si512(); 16];
             for at in [0, 4, 8, 12] {
-                let low = [_mm512_unpacklo_epi32(rows[at], rows[at + 1]), _mm512_unpacklo_epi32(rows[at + 2], rows[at + 3])];
-                let high = [_mm512_unpackhi_epi32(rows[at], rows[at + 1]), _mm512_unpackhi_epi32(rows[at + 2], rows[at + 3])];
-                quads[at] = _mm512_unpacklo_epi64(low[0], low[1]);
-                quads[at + 1] = _mm512_unpackhi_epi64(low[0], low[1]);
-                quads[at + 2] = _mm512_unpacklo_epi64(high[0], high[1]);
-                quads[at + 3] = _mm512_unpackhi_epi64(high[0], high[1]);
+                [quads[at], quads[at + 1], quads[at + 2], quads[at + 3]] = transpose_quads([rows[at], rows[at + 1], rows[at + 2], rows[at + 3]]);
             }
             for at in 0..4 {
                 let even = [_mm512_shuffle_i32x4::<0x88>(quads[at], quads[at + 4]), _mm512_shuffle_i32x4::<0x88>(quads[at + 8], quads[at + 12])];

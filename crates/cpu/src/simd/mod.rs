@@ -36,8 +36,15 @@ pub const PANELS: usize = 2;
 pub enum Codes {
     /// Below 16.
     Nibbles,
+    /// Below 128.
+    Small,
     /// Of eight bits, signed if [`Simd::SIGNED_BYTES`].
     Bytes,
+}
+
+impl Codes {
+    /// Indexed by `codes as usize`.
+    pub const ALL: [Self; 3] = [Self::Nibbles, Self::Small, Self::Bytes];
 }
 
 /// Proof that the CPU has an instruction set. Unsafe methods need only that their pointer is
@@ -77,17 +84,63 @@ pub trait Simd: Copy {
     unsafe fn store_bytes(self, to: *mut u8, bytes: Self::Bytes);
     /// Fills every lane with the same four bytes.
     unsafe fn splat_bytes(self, from: *const u8) -> Self::Bytes;
-    /// Loads quad `q` from `from + q * stride`.
-    unsafe fn load_quads(self, from: *const u8, stride: usize) -> Self::Bytes;
+    /// Loads quad `q` from `from + quads[q]`.
+    unsafe fn load_quads(self, from: *const u8, quads: [usize; 4]) -> Self::Bytes;
     /// Fills lane `r` of quad `q` from `rows[r] + start + quads[q]`. `quads` rises from zero,
     /// and 64 bytes may be read from each place.
     unsafe fn gather(self, rows: [*const u8; 4], start: usize, quads: [usize; 4]) -> Self::Bytes;
-    /// The low and the high halves of each byte.
-    fn nibbles(self, bytes: Self::Bytes) -> [Self::Bytes; 2];
-    /// Converts between signed bytes and the same plus 128.
-    fn flip_sign(self, bytes: Self::Bytes) -> Self::Bytes;
+    fn splat_word(self, word: u32) -> Self::Bytes;
+    fn and(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
+    fn or(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
+    fn xor(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
+    /// Shifts each lane by its own count.
+    fn shift_down(self, words: Self::Bytes, counts: Self::Bytes) -> Self::Bytes;
+    fn shift_up(self, words: Self::Bytes, count: u32) -> Self::Bytes;
+    /// Replaces each index, which is below 16, by that byte of the table's own quad.
+    fn look_up(self, table: Self::Bytes, indices: Self::Bytes) -> Self::Bytes;
+    /// Sets the `flag`, which they lack, in those codes whose byte has the one bit of its `mask`.
+    fn flag_where(
+        self,
+        codes: Self::Bytes,
+        flag: u8,
+        bytes: Self::Bytes,
+        masks: Self::Bytes,
+    ) -> Self::Bytes;
+    /// Transposes the lanes of each quad across four vectors.
+    fn transpose_quads(self, rows: [Self::Bytes; 4]) -> [Self::Bytes; 4];
     /// Transposes the lanes of the first [`Self::LANES`] vectors.
     fn transpose(self, rows: &mut [Self::Bytes; MAX_LANES]);
+
+    /// Repeats 16 bytes in every quad.
+    #[inline(always)]
+    fn splat_quad(self, quad: &[u8; 16]) -> Self::Bytes {
+        // SAFETY: the quad is there.
+        unsafe { self.load_quads(quad.as_ptr(), [0; 4]) }
+    }
+
+    /// `words >> shift & mask`, in each lane.
+    #[inline(always)]
+    fn field(self, words: Self::Bytes, shift: u32, mask: u32) -> Self::Bytes {
+        self.and(self.shift_down(words, self.splat_word(shift)), self.splat_word(mask))
+    }
+
+    /// The low and the high halves of each byte.
+    #[inline(always)]
+    fn nibbles(self, bytes: Self::Bytes) -> [Self::Bytes; 2] {
+        [self.field(bytes, 0, 0x0f0f_0f0f), self.field(bytes, 4, 0x0f0f_0f0f)]
+    }
+
+    /// Converts between signed bytes and the same plus 128.
+    #[inline(always)]
+    fn flip_sign(self, bytes: Self::Bytes) -> Self::Bytes {
+        self.xor(bytes, self.splat_word(0x8080_8080))
+    }
+
+    /// The integer in each lane.
+    #[inline(always)]
+    fn to_floats(self, words: Self::Bytes) -> Self::Floats {
+        self.finish_dot(Codes::Bytes, words)
+    }
 
     /// Adds to each lane the products of its four codes with four signed inputs. A total may
     /// take up to eight such steps.
@@ -108,10 +161,11 @@ pub trait Simd: Copy {
         steps
     }
 
-    /// Multiplies 32 codes in every lane of each panel by each input. `codes` has eight arranged
-    /// steps of a vector for each panel, and an input has 32 bytes.
+    /// Multiplies a block of codes in every lane of each panel, or half a block, by each input.
+    /// For each half, `codes` has four arranged steps of a vector for each panel, and an input has
+    /// 16 bytes.
     #[inline(always)]
-    unsafe fn dot_block<const INPUTS: usize>(
+    unsafe fn dot_block<const INPUTS: usize, const HALVES: usize>(
         self,
         size: Codes,
         codes: *const u8,
@@ -132,7 +186,10 @@ pub trait Simd: Copy {
         }
         // SAFETY: the caller has these steps and inputs.
         unsafe {
-            steps!(0 1 2 3 4 5 6 7);
+            steps!(0 1 2 3);
+            if HALVES == 2 {
+                steps!(4 5 6 7);
+            }
         }
         totals
     }

@@ -112,14 +112,27 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         @unsafe fn splat_bytes(from: *const u8) -> int8x16_t {
             vreinterpretq_s8_s32(vdupq_n_s32(from.cast::<i32>().read_unaligned()))
         }
-        @unsafe fn load_quads(from: *const u8, _stride: usize) -> int8x16_t { vld1q_s8(from.cast()) }
+        @unsafe fn load_quads(from: *const u8, quads: [usize; 4]) -> int8x16_t { vld1q_s8(from.add(quads[0]).cast()) }
         @unsafe fn gather(rows: [*const u8; 4], start: usize, _quads: [usize; 4]) -> int8x16_t {
             bytemuck::cast(rows.map(|row| row.add(start).cast::<u32>().read_unaligned()))
+        }
+        fn splat_word(word: u32) -> int8x16_t { vreinterpretq_s8_u32(vdupq_n_u32(word)) }
+        fn and(a: int8x16_t, b: int8x16_t) -> int8x16_t { vandq_s8(a, b) }
+        fn or(a: int8x16_t, b: int8x16_t) -> int8x16_t { vorrq_s8(a, b) }
+        fn xor(a: int8x16_t, b: int8x16_t) -> int8x16_t { veorq_s8(a, b) }
+        fn shift_down(words: int8x16_t, counts: int8x16_t) -> int8x16_t {
+            vreinterpretq_s8_u32(vshlq_u32(vreinterpretq_u32_s8(words), vnegq_s32(vreinterpretq_s32_s8(counts))))
+        }
+        fn shift_up(words: int8x16_t, count: u32) -> int8x16_t {
+            vreinterpretq_s8_u32(vshlq_u32(vreinterpretq_u32_s8(words), vdupq_n_s32(count.cast_signed())))
+        }
+        fn look_up(table: int8x16_t, indices: int8x16_t) -> int8x16_t { vqtbl1q_s8(table, vreinterpretq_u8_s8(indices)) }
+        fn flag_where(codes: int8x16_t, flag: u8, bytes: int8x16_t, masks: int8x16_t) -> int8x16_t {
+            vorrq_s8(codes, vreinterpretq_s8_u8(vandq_u8(vtstq_s8(bytes, masks), vdupq_n_u8(flag))))
         }
         fn nibbles(bytes: int8x16_t) -> [int8x16_t; 2] {
             [vandq_s8(bytes, vdupq_n_s8(15)), vreinterpretq_s8_u8(vshrq_n_u8::<4>(vreinterpretq_u8_s8(bytes)))]
         }
-        fn flip_sign(bytes: int8x16_t) -> int8x16_t { veorq_s8(bytes, vdupq_n_s8(-128)) }
 
         fn dot(_size: Codes, total: int8x16_t, codes: int8x16_t, inputs: int8x16_t) -> int8x16_t {
             if DOT {
@@ -161,11 +174,17 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
     }
 
     #[inline(always)]
+    fn transpose_quads(self, [a, b, c, d]: [int8x16_t; 4]) -> [int8x16_t; 4] {
+        let (top, bottom) = (self.zip_lanes([a, b]), self.zip_lanes([c, d]));
+        let ([a, b], [c, d]) =
+            (self.zip_halves([top[0], bottom[0]]), self.zip_halves([top[1], bottom[1]]));
+        [a, b, c, d]
+    }
+
+    #[inline(always)]
     fn transpose(self, rows: &mut [int8x16_t; MAX_LANES]) {
-        let (top, bottom) =
-            (self.zip_lanes([rows[0], rows[1]]), self.zip_lanes([rows[2], rows[3]]));
-        [rows[0], rows[1]] = self.zip_halves([top[0], bottom[0]]);
-        [rows[2], rows[3]] = self.zip_halves([top[1], bottom[1]]);
+        [rows[0], rows[1], rows[2], rows[3]] =
+            self.transpose_quads([rows[0], rows[1], rows[2], rows[3]]);
     }
 
     /// For `smmla`, eight codes of each of the first two rows, and then of the last two.
@@ -175,13 +194,13 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
     }
 
     #[inline(always)]
-    unsafe fn dot_block<const INPUTS: usize>(
+    unsafe fn dot_block<const INPUTS: usize, const HALVES: usize>(
         self,
         _size: Codes,
         codes: *const u8,
         inputs: [*const u8; INPUTS],
     ) -> [[int8x16_t; PANELS]; INPUTS] {
-        // SAFETY: the caller has eight steps of codes, and both halves of each input.
+        // SAFETY: the caller has these halves of the codes and of each input.
         let (codes, input) = unsafe {
             (
                 |step: usize, panel: usize| {
@@ -192,7 +211,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         };
         let mut totals = [[self.zero(); PANELS]; INPUTS];
         if !MATRIX {
-            for half in 0..2 {
+            for half in 0..HALVES {
                 for (at, totals) in totals.iter_mut().enumerate() {
                     let input = input(at, half);
                     for (panel, total) in totals.iter_mut().enumerate() {
@@ -208,7 +227,7 @@ impl<const DOT: bool, const MATRIX: bool> Simd for Neon<DOT, MATRIX> {
         // An odd input is paired with itself.
         for at in (0..INPUTS).step_by(2) {
             let mut squares = [[self.zero(); 2]; PANELS];
-            for half in 0..2 {
+            for half in 0..HALVES {
                 let eighths = self.zip_halves([input(at, half), input(at + 1, half)]);
                 for step in 0..4 {
                     for (panel, squares) in squares.iter_mut().enumerate() {

@@ -13,6 +13,14 @@ pub struct Portable;
 type Floats = [f32; 4];
 type Bytes = [u8; 16];
 
+fn words(bytes: Bytes) -> [u32; 4] {
+    cast(bytes)
+}
+
+fn transposed(rows: &[Bytes]) -> [Bytes; 4] {
+    from_fn(|lane| cast::<[u32; 4], _>(from_fn(|row| words(rows[row])[lane])))
+}
+
 impl Simd for Portable {
     const LANES: usize = 4;
     const ROOMY: bool = false;
@@ -42,16 +50,24 @@ impl Simd for Portable {
         @unsafe fn load_bytes(from: *const u8) -> Bytes { from.cast::<Bytes>().read() }
         @unsafe fn store_bytes(to: *mut u8, bytes: Bytes) { to.cast::<Bytes>().write(bytes) }
         @unsafe fn splat_bytes(from: *const u8) -> Bytes { cast([from.cast::<[u8; 4]>().read(); 4]) }
-        @unsafe fn load_quads(from: *const u8, _stride: usize) -> Bytes { from.cast::<Bytes>().read() }
+        @unsafe fn load_quads(from: *const u8, quads: [usize; 4]) -> Bytes { from.add(quads[0]).cast::<Bytes>().read() }
         @unsafe fn gather(rows: [*const u8; 4], start: usize, _quads: [usize; 4]) -> Bytes {
             cast(rows.map(|row| row.add(start).cast::<[u8; 4]>().read()))
         }
-        fn nibbles(bytes: Bytes) -> [Bytes; 2] { [bytes.map(|byte| byte & 15), bytes.map(|byte| byte >> 4)] }
-        fn flip_sign(bytes: Bytes) -> Bytes { bytes.map(|byte| byte ^ 128) }
-        fn transpose(rows: &mut [Bytes; MAX_LANES]) {
-            let lanes: [[u32; 4]; 4] = from_fn(|row| cast(rows[row]));
-            (0..4).for_each(|lane| rows[lane] = cast(lanes.map(|row| row[lane])));
+        fn splat_word(word: u32) -> Bytes { cast([word; 4]) }
+        fn and(a: Bytes, b: Bytes) -> Bytes { from_fn(|at| a[at] & b[at]) }
+        fn or(a: Bytes, b: Bytes) -> Bytes { from_fn(|at| a[at] | b[at]) }
+        fn xor(a: Bytes, b: Bytes) -> Bytes { from_fn(|at| a[at] ^ b[at]) }
+        fn shift_down(bytes: Bytes, counts: Bytes) -> Bytes {
+            cast::<[u32; 4], _>(from_fn(|lane| words(bytes)[lane] >> words(counts)[lane]))
         }
+        fn shift_up(bytes: Bytes, count: u32) -> Bytes { cast(words(bytes).map(|word| word << count)) }
+        fn look_up(table: Bytes, indices: Bytes) -> Bytes { indices.map(|index| table[usize::from(index % 16)]) }
+        fn flag_where(codes: Bytes, flag: u8, bytes: Bytes, masks: Bytes) -> Bytes {
+            from_fn(|at| if bytes[at] & masks[at] == 0 { codes[at] } else { codes[at] | flag })
+        }
+        fn transpose_quads(rows: [Bytes; 4]) -> [Bytes; 4] { transposed(&rows) }
+        fn transpose(rows: &mut [Bytes; MAX_LANES]) { [rows[0], rows[1], rows[2], rows[3]] = transposed(rows) }
 
         fn dot(_size: Codes, total: Bytes, codes: Bytes, inputs: Bytes) -> Bytes {
             let product = |at: usize| i32::from(codes[at]) * i32::from(inputs[at].cast_signed());

@@ -1,44 +1,93 @@
 //! One file for each family turns its config into a [`Spec`].
 
 mod gemma4;
+mod gpt_oss;
 mod granite;
+mod llama;
+mod qwen3;
+mod qwen35;
+mod rope;
+mod settings;
 
-use crate::binder::Binder;
-use crate::{Checkpoint, Config, Error, Result, Spec, Storage};
+use settings::Settings;
+
+use crate::binder::{Binder, LayerBinder};
+use crate::{Checkpoint, Error, Head, Layer, Reasoning, Result, Spec, Storage};
+
+/// The head is too large to be one unit.
+const HEAD_SLAB_BYTES: usize = 16 << 20;
+/// An embedding that is not also the head may be read from disk, a slab for each token.
+const EMBEDDING_SLAB_BYTES: usize = 1 << 20;
 
 /// Tells what a checkpoint computes, and where the weights for it lie.
 pub fn describe(checkpoint: &Checkpoint) -> Result<(Spec, Storage)> {
-    let config = &checkpoint.config;
-    let mut binder = Binder::new(checkpoint);
-    if let Some(quantization) = config.section("quantization") {
-        quantization.expect("mode", "affine".to_owned())?;
-    }
-    let architecture: String = config.get(binder.pick("model_type", "general.architecture"))?;
-    let spec = match architecture.as_str() {
-        "gemma4" | "gemma4_text" => gemma4::spec(checkpoint, &mut binder)?,
-        "granitemoe" => granite::spec(checkpoint, &mut binder)?,
+    let (architecture, file) = (Settings::architecture(checkpoint)?, checkpoint.config.file());
+    let family = match architecture.as_str() {
+        "gemma4" | "gemma4_text" => gemma4::spec,
+        "gpt_oss" | "gpt-oss" => gpt_oss::spec,
+        "granitemoe" => granite::spec,
+        "llama" | "mistral" => llama::spec,
+        "qwen3" => qwen3::dense_spec,
+        "qwen3_moe" | "qwen3moe" => qwen3::mixture_spec,
+        "qwen3_5_moe" | "qwen3_5_moe_text" | "qwen35moe" => qwen35::spec,
         other => {
-            let what = format!("the architecture `{other}`");
-            let remedy = "Siskin runs gemma4 (with experts) and granitemoe.";
-            return Err(Error::unsupported(config.file(), what, remedy));
+            let remedy = "Siskin runs gemma4 (with experts), gpt_oss, granitemoe, llama, mistral, \
+                          qwen3, qwen3_moe and qwen3_5_moe.";
+            return Err(Error::unsupported(file, format!("the architecture `{other}`"), remedy));
         }
     };
-    Ok((spec, binder.finish()))
+    let mut binder = Binder::new(checkpoint);
+    let spec = family(&Settings::new(checkpoint)?, &mut binder)?;
+    Ok((Spec { adjustments: std::mem::take(&mut binder.adjustments), ..spec }, binder.finish()))
 }
 
-/// The number of experts in a layer, and of those that a token uses.
-fn expert_counts(config: &Config, all: &str, used: &str) -> Result<(usize, usize)> {
-    match (config.size(all)?, config.size(used)?) {
-        (count, top) if top <= count => Ok((count, top)),
-        _ => Err(config.invalid(used, &format!("is larger than `{all}`"))),
-    }
-}
+/// An embedding, the layers and a head. It has no rope yet, and none of a family's habits.
+fn assemble(
+    family: &'static str,
+    settings: &Settings,
+    binder: &mut Binder,
+    layer: impl Fn(&mut LayerBinder) -> Result<Layer>,
+) -> Result<Spec> {
+    let (width, table) = (settings.width()?, binder.name(["embed_tokens", "token_embd"]));
+    // GGUF states the size of the vocabulary only through the embedding's shape.
+    let vocabulary = match (settings.is_gguf, binder.shape(&table)) {
+        (false, _) => settings.size(["vocab_size"; 2])?,
+        (true, Some(&[rows @ 1..=0x100_0000, _])) => rows as usize,
+        (true, _) => return Err(settings.outer.invalid(&table, "is missing or misshapen")),
+    };
+    let untied = settings.outer.optional("tie_word_embeddings")? == Some(false);
+    let own_head =
+        ["lm_head", "language_model.lm_head", "output"].into_iter().find(|name| binder.has(name));
+    let own_head = own_head.or(untied.then_some("lm_head"));
 
-/// GGUF states the size of the vocabulary only through the embedding's shape.
-fn gguf_vocabulary(checkpoint: &Checkpoint) -> Result<usize> {
-    let embedding = checkpoint.tensors.get("token_embd.weight");
-    match embedding.and_then(|tensor| tensor.shape.first()) {
-        Some(&rows @ 1..=0x100_0000) => Ok(rows as usize),
-        _ => Err(checkpoint.config.invalid("token_embd.weight", "is missing or misshapen")),
-    }
+    let shape = [vocabulary, width];
+    let embedding =
+        binder.slabs(&table, shape, own_head.map_or(HEAD_SLAB_BYTES, |_| EMBEDDING_SLAB_BYTES))?;
+    let layers = (0..settings.layers()?).map(|index| layer(&mut binder.layer(index, width)));
+    let layers = layers.collect::<Result<_>>()?;
+    let head = Head {
+        norm: binder.norm(&binder.name(["norm", "output_norm"]), width)?,
+        slabs: match own_head {
+            Some(name) => binder.slabs(name, shape, HEAD_SLAB_BYTES)?,
+            None => embedding.clone(),
+        },
+        scale: 1.0,
+        cap: None,
+    };
+    Ok(Spec {
+        family,
+        width,
+        vocabulary,
+        max_context: settings.size(["max_position_embeddings", "context_length"])?,
+        epsilon: settings.get(["rms_norm_eps", "attention.layer_norm_rms_epsilon"])?,
+        embedding,
+        embedding_scale: 1.0,
+        ropes: Vec::new(),
+        layers,
+        head,
+        stop_markers: &[],
+        needs_start_token: false,
+        reasoning: Reasoning::None,
+        adjustments: Vec::new(),
+    })
 }

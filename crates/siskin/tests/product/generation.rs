@@ -40,12 +40,12 @@ fn letters(text: &str) -> String {
 
 #[test]
 fn a_greedy_answer_is_the_one_that_transformers_gives() {
-    let reference = Reference::of("granite");
-    let completion =
-        generate(&mut load(fixture("granite/hf"), Device::Cpu), Prompt::Chat(&chat()), &options());
-    assert_eq!(completion.prompt_tokens, reference.get::<Vec<u32>>("chat_tokens").len());
-    assert_eq!(letters(&completion.text), letters(reference.get("answer")));
-    assert_eq!((completion.finish, completion.generated_tokens), (Finish::MaxTokens, 30));
+    for family in FAMILIES {
+        let (reference, mut model) = (Reference::of(family), load(fixture(family).join("hf"), Device::Cpu));
+        let completion = generate(&mut model, Prompt::Chat(&chat()), &options());
+        assert_eq!(completion.prompt_tokens, reference.get::<Vec<u32>>("chat_tokens").len());
+        assert_eq!(letters(&completion.text), letters(reference.get("answer")), "{family}");
+    }
 }
 
 #[test]
@@ -99,8 +99,9 @@ fn kept_kv_gives_the_answer_of_a_cold_run() {
         let mut model = load(&path, Device::Cpu);
         generate(&mut model, Prompt::Raw(first), &options());
         let warm = generate(&mut model, Prompt::Raw(&second), &options());
-        // Gemma's ring has overwritten what a rewind would need.
-        assert_eq!((&warm.text, warm.cached_tokens > 20), (&cold.text, family == "granite"));
+        // Rings and delta nets have overwritten what a rewind would need.
+        let rewinds = !["gemma4", "gptoss", "mistral", "qwen35moe"].contains(&family);
+        assert_eq!((&warm.text, warm.cached_tokens > 20), (&cold.text, rewinds), "{family}");
 
         let cancelled =
             model.generate(Prompt::Raw(&prose[..900]), &options(), |_| Break(())).unwrap();

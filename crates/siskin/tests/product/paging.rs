@@ -11,7 +11,18 @@ use siskin_wgpu::{Adapter, Gpu};
 use crate::support::{Reference, fixture, has_gpu};
 
 const AMPLE: u64 = 1 << 30;
-const MODELS: [&str; 4] = ["gemma4/mlx", "gemma4/model.gguf", "granite/hf", "granite/model.gguf"];
+const MODELS: [&str; 8] = [
+    "gemma4/mlx",
+    "gemma4/model.gguf",
+    "granite/hf",
+    "granite/model.gguf",
+    "qwen35moe/model.gguf",
+    "qwen3moe/hf",
+    "gptoss/mxfp4",
+    "llama/hf",
+];
+/// Their shared weights take less than the slots for streaming would.
+const TOO_SMALL_TO_STREAM: [&str; 1] = ["granite"];
 
 fn cpu(spec: Arc<Spec>) -> Cpu {
     Cpu::new(spec, 3, Isa::available()[0]).unwrap()
@@ -51,7 +62,11 @@ fn engine<B: Backend>(
     if budget.is_none() {
         let parts = plan.prefilling(&backend);
         assert!(parts.expert_slots < 5 && parts.total() <= plan.budget, "{parts:?}");
-        assert!(model.starts_with("granite") || parts.dense < plan.dense_bytes(), "{parts:?}");
+        assert!(
+            TOO_SMALL_TO_STREAM.iter().any(|it| model.starts_with(it))
+                || plan.streamed_bytes(&parts) > 0,
+            "{model} {parts:?}"
+        );
     }
     (
         Engine::load(
@@ -102,14 +117,16 @@ fn check_budgets<B: Backend>(open: fn(Arc<Spec>) -> B) {
             );
         }
         assert!(
-            tight.statistics().experts.misses > plan.expert_count as u64,
+            tight.statistics().total().misses > ample.statistics().total().misses
+                && (plan.expert_count == 0
+                    || tight.statistics().experts.misses > plan.expert_count as u64),
             "{model} was not paged"
         );
     }
 }
 
-fn check_shared_steps<B: Backend>(open: fn(Arc<Spec>) -> B) {
-    let (mut engine, _) = engine("gemma4/mlx", open, Some(AMPLE), 2);
+fn check_shared_steps<B: Backend>(model: &str, open: fn(Arc<Spec>) -> B) {
+    let (mut engine, _) = engine(model, open, Some(AMPLE), 2);
     let tokens = tokens();
     let steps = [(Phase::Prefill, [0..200, 150..240]), (Phase::Decode, [200..201, 240..241])].map(
         |(phase, parts)| {
@@ -140,13 +157,15 @@ fn logits_are_bit_identical_from_the_smallest_budget_to_an_ample_one_on_the_gpu(
 
 #[test]
 fn sequences_that_share_a_step_get_their_own_logits_on_the_cpu() {
-    check_shared_steps(cpu);
+    check_shared_steps("gemma4/mlx", cpu);
+    check_shared_steps("qwen35moe/mlx", cpu);
 }
 
 #[test]
 fn sequences_that_share_a_step_get_their_own_logits_on_the_gpu() {
     if has_gpu() {
-        check_shared_steps(gpu);
+        check_shared_steps("gemma4/mlx", gpu);
+        check_shared_steps("qwen35moe/mlx", gpu);
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use crate::support::{Siskin, copy_of, edit_json, fixture, text};
 
 #[test]
@@ -63,10 +65,36 @@ fn unsupported_models() {
     let name = b"token_embd.weight";
     let end = bytes.windows(name.len()).position(|window| window == name).unwrap() + name.len();
     // After the name come the rank, two dimensions, and the type.
-    bytes[end + 4 + 16] = 14;
+    bytes[end + 4 + 16] = 16;
     let path = siskin.home.path().join("model.gguf");
     fs::write(&path, bytes).unwrap();
-    siskin.refuses(&["plan", text(&path)], &["Q6_K", "token_embd.weight"]);
+    siskin.refuses(&["plan", text(&path)], &["IQ2_XXS", "token_embd.weight"]);
+}
+
+#[test]
+fn options_that_change_the_mathematics() {
+    let siskin = Siskin::new();
+    for (family, key, value, named) in [
+        ("llama", "rope_parameters", json!({"rope_type": "longrope"}), "`longrope`"),
+        ("llama", "hidden_act", json!("gelu"), "`hidden_act`"),
+        ("llama", "quantization_config", json!({"quant_method": "awq"}), "`awq`"),
+        ("qwen3", "use_sliding_window", json!(true), "`use_sliding_window`"),
+        ("qwen3", "tie_word_embeddings", json!(false), "`lm_head.weight`"),
+        ("qwen3moe", "norm_topk_prob", json!(false), "`norm_topk_prob`"),
+        ("qwen3moe", "mlp_only_layers", json!([0]), "`mlp_only_layers`"),
+        ("qwen35moe", "attn_output_gate", json!(false), "`attn_output_gate`"),
+        (
+            "gptoss",
+            "layer_types",
+            json!(["chunked_attention", "full_attention"]),
+            "`chunked_attention`",
+        ),
+        ("gptoss", "rope_parameters", json!({"rope_type": "yarn", "mscale": 1.0}), "mscale`"),
+    ] {
+        let model = copy_of(&format!("{family}/hf"));
+        edit_json(model.path().join("config.json"), |json| json[key] = value);
+        siskin.refuses(&["plan", text(model.path())], &[named]);
+    }
 }
 
 #[test]

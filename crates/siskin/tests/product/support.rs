@@ -9,7 +9,8 @@ use siskin::{Device, LoadOptions, Model, Score};
 pub use siskin_model::testing::skip;
 use tempfile::TempDir;
 
-pub const FAMILIES: [&str; 2] = ["gemma4", "granite"];
+pub const FAMILIES: [&str; 8] =
+    ["gemma4", "granite", "qwen3moe", "qwen35moe", "gptoss", "llama", "mistral", "qwen3"];
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)

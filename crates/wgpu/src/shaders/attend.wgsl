@@ -31,7 +31,7 @@ fn score(queries: u32, key: u32, place: u32) {
     for (var word = 0u; word < WORDS; word += 2) {
         let keys = vec4(unpack2x16float(data[key + word]), unpack2x16float(data[key + word + 1]));
         for (var head = 0u; head < GROUP; head++) {
-            sums[head] += dot(keys, load4(queries + head * SIZE + 2 * word));
+            sums[head] += dot(keys, load4(queries + head * QUERY_STRIDE + 2 * word));
         }
     }
     for (var head = 0u; head < GROUP; head++) {
@@ -73,7 +73,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let first = max(start, tile * TILE);
         let count = min(end, (tile + 1) * TILE) - first;
         if thread < count {
-            score(p.queries + first_head * SIZE, key_at(first + thread, group.x), thread);
+            score(p.queries + first_head * QUERY_STRIDE, key_at(first + thread, group.x), thread);
         }
         workgroupBarrier();
         for (var head = thread; head < GROUP; head += THREADS) {

@@ -27,3 +27,7 @@ fn workgroup_sum(thread: u32, term: f32) -> f32 {
 fn load4(at: u32) -> vec4<f32> {
     return vec4(scratch[at], scratch[at + 1], scratch[at + 2], scratch[at + 3]);
 }
+
+fn sigmoid(x: f32) -> f32 {
+    return 1 / (1 + exp(min(-x, 80.0)));
+}

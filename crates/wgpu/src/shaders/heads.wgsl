@@ -12,7 +12,8 @@ struct Parameters {
     // The cosine and sine of each pair of each row.
     rotations: u32,
     pairs: u32,
-    neighbours: u32,
+    // From a pair's first lane to its second.
+    distance: u32,
     position: u32,
     ring: u32,
 }
@@ -20,8 +21,8 @@ struct Parameters {
 var<workgroup> head: array<f32, SIZE>;
 
 fn rotated(lane: u32, row: u32, pairs: u32) -> f32 {
-    let distance = select(SIZE / 2, 1, p.neighbours != 0);
-    let pair = select(lane % (SIZE / 2), lane / 2, p.neighbours != 0);
+    let distance = p.distance;
+    let pair = lane / (2 * distance) * distance + lane % distance;
     if pair >= pairs {
         return head[lane];
     }
@@ -39,7 +40,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     // Keys and values alternate, as they do in the cache.
     let entry = group.x - QUERY_HEADS;
     let is_value = !is_query && entry % 2 == 1;
-    var source = p.queries + (row * QUERY_HEADS + group.x) * SIZE;
+    var source = p.queries + (row * QUERY_HEADS + group.x) * QUERY_STRIDE;
     var weights = p.query_norm;
     if !is_query {
         source = select(p.keys, p.values, is_value) + (row * KV_HEADS + entry / 2) * SIZE;

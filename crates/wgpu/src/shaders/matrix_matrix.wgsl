@@ -1,12 +1,6 @@
 // A workgroup multiplies 64 rows by 32 inputs, through tiles of 32 columns in shared memory.
 // A thread keeps four rows by eight inputs.
 
-struct Parameters {
-    jobs: u32,
-    operand: u32,
-    columns: u32,
-}
-
 // By quad of columns, then by row or input.
 var<workgroup> weight_tile: array<array<vec4<f32>, 64>, 8>;
 var<workgroup> input_tile: array<array<vec4<f32>, 32>, 8>;
@@ -20,23 +14,23 @@ fn four_inputs(quad: u32, first: u32) -> mat4x4<f32> {
 fn write(job: Job, row: u32, input: u32, sums: mat4x4<f32>) {
     for (var at = 0u; at < 16; at++) {
         let own_row = row + at % 4 * 16;
-        if own_row < job.rows && input + at / 4 < job.inputs {
-            scratch[job.output + (input + at / 4) * job.stride + own_row] = sums[at / 4][at % 4];
+        if own_row < job.weights.rows && input + at / 4 < job.inputs {
+            write_output(job, input + at / 4, own_row, sums[at / 4][at % 4]);
         }
     }
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let job = job_at(p.jobs, group.z);
+    let job = job_at(group.z);
     let first_row = 64 * group.x;
     let first_input = 32 * group.y;
-    if first_row >= job.rows || first_input >= job.inputs {
+    if first_row >= job.weights.rows || first_input >= job.inputs {
         return;
     }
     let octets = p.columns / 8;
-    let loaded_row = min(first_row + thread, job.rows - 1) * octets;
-    let loaded_input = p.operand + input_row(job, min(first_input + thread % 32, job.inputs - 1)) * p.columns;
+    let loaded_row = min(first_row + thread, job.weights.rows - 1);
+    let loaded_input = input_at(job, min(first_input + thread % 32, job.inputs - 1));
     let row = thread % 16;
     let input = thread / 16 * 8;
 
@@ -45,7 +39,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var start = 0u; start < octets; start += 4) {
         let quads = 2 * min(4, octets - start);
         for (var quad = 0u; quad < quads; quad += 2) {
-            let weights = decode(job.planes, loaded_row + start + quad / 2);
+            let weights = decode(job.weights, loaded_row, start + quad / 2);
             weight_tile[quad][thread] = weights[0];
             weight_tile[quad + 1][thread] = weights[1];
             input_tile[quad + thread / 32][thread % 32] = load4(loaded_input + 8 * start + 4 * (quad + thread / 32));

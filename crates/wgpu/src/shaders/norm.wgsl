@@ -9,6 +9,8 @@ struct Parameters {
     result: u32,
     keep: u32,
     share: f32,
+    // A logit for each row, whose sigmoid scales the share, or NONE.
+    gates: u32,
     // A vector of one value, or NONE.
     scale: u32,
     width: u32,
@@ -30,8 +32,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     let inverse = inverseSqrt(workgroup_sum(thread, squares) / f32(p.width) + p.epsilon);
 
+    var share = p.share;
+    if p.gates != NONE {
+        share *= sigmoid(scratch[p.gates + row]);
+    }
     for (var at = thread; at < p.width; at += THREADS) {
-        var value = p.share * scratch[source + at];
+        var value = share * scratch[source + at];
         if p.weights != NONE {
             value *= inverse * vectors[p.weights + at];
         }

@@ -23,7 +23,7 @@ pub fn plan(arguments::Plan { load, json }: arguments::Plan) -> Result {
     }
     let Plan { family, device, context, parts, experts, expert_slots, .. } = &plan;
     let streamed = match plan.streamed_dense_bytes {
-        0 => "all in memory".into(),
+        0 => "all that every token uses".into(),
         bytes => format!("{:.0} MiB more are read for every token", mebibytes(bytes)),
     };
     let rows = [
@@ -46,7 +46,9 @@ pub fn plan(arguments::Plan { load, json }: arguments::Plan) -> Result {
     ];
     let mut out = stdout().lock();
     writeln!(out, "{family} on {device}, decoding at the end of the context\n")?;
-    for (name, bytes, detail) in rows {
+    for (name, bytes, detail) in
+        rows.into_iter().filter(|row| *experts > 0 || row.0 != "Expert cache")
+    {
         writeln!(out, "{}", format!("{name:15}{:9.1} MiB  {detail}", mebibytes(bytes)).trim_end())?;
     }
     Ok(())

@@ -1,11 +1,17 @@
 //! How weights are encoded, with the plain decoders that every kernel is tested against.
 
+mod ggml;
+
+pub use ggml::{Ggml, IQ4_VALUES};
 use half::{bf16, f16};
 
-/// Inputs that share a scale and a bias in an MLX affine matrix.
+/// Inputs that share a scale and a bias when an install quantizes a matrix.
 pub const AFFINE_GROUP: usize = 64;
-/// Inputs that share a scale in a Q4_0 or Q8_0 matrix.
-pub const GGML_BLOCK: usize = 32;
+/// The bits of a code, and the sizes of a group, that an MLX affine matrix may have.
+pub(crate) const AFFINE_BITS: [usize; 6] = [2, 3, 4, 5, 6, 8];
+pub(crate) const AFFINE_GROUPS: [usize; 3] = [32, 64, 128];
+/// Twice the values of MXFP4's codes.
+pub const MXFP4_VALUES: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Float {
@@ -37,28 +43,31 @@ impl Float {
     }
 }
 
-/// The encoding of a row-major matrix. It has up to three planes: codes, scales and biases.
+/// The encoding of a matrix. It has up to three planes: codes, scales and biases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     Float(Float),
-    /// Blocks of an f16 scale and 16 bytes; byte j holds codes j and j + 16, offset by 8.
-    Q4_0,
-    /// Blocks of an f16 scale and 32 signed bytes.
-    Q8_0,
-    /// MLX's `scale * code + bias`. Codes of 4 or 8 bits fill each byte from its low end.
+    /// Stored column by column, as transformers keeps gpt-oss's unquantized experts.
+    Transposed(Float),
+    Ggml(Ggml),
+    /// MLX's `scale * code + bias`. A row's codes are a little-endian stream of bits.
     Affine {
         bits: usize,
+        group: usize,
         scales: Float,
     },
+    /// As safetensors files have it: a stream of nibbles, and an exponent for every 32.
+    Mxfp4,
 }
 
 impl Format {
     /// The number of values that a row's length is a multiple of.
     pub const fn block(self) -> usize {
         match self {
-            Self::Float(_) => 1,
-            Self::Q4_0 | Self::Q8_0 => GGML_BLOCK,
-            Self::Affine { .. } => AFFINE_GROUP,
+            Self::Float(_) | Self::Transposed(_) => 1,
+            Self::Ggml(kind) => kind.block().0,
+            Self::Affine { group, .. } => group,
+            Self::Mxfp4 => 32,
         }
     }
 
@@ -66,16 +75,16 @@ impl Format {
     pub const fn row_bytes(self, columns: usize) -> [usize; 3] {
         let blocks = columns / self.block();
         match self {
-            Self::Float(float) => [blocks * float.bytes(), 0, 0],
-            Self::Q4_0 => [blocks * 18, 0, 0],
-            Self::Q8_0 => [blocks * 34, 0, 0],
-            Self::Affine { bits, scales } => {
+            Self::Float(float) | Self::Transposed(float) => [blocks * float.bytes(), 0, 0],
+            Self::Ggml(kind) => [blocks * kind.block().1, 0, 0],
+            Self::Affine { bits, scales, .. } => {
                 [columns * bits / 8, blocks * scales.bytes(), blocks * scales.bytes()]
             }
+            Self::Mxfp4 => [columns / 2, blocks, 0],
         }
     }
 
-    /// Decodes one row of a matrix that has `values.len()` columns.
+    /// Decodes one row of a matrix that has `values.len()` columns, and fills its planes.
     pub fn decode_row(self, planes: [&[u8]; 3], row: usize, values: &mut [f32]) {
         let row_bytes = self.row_bytes(values.len());
         let [codes, scales, biases] = [0, 1, 2].map(|at| &planes[at][row * row_bytes[at]..]);
@@ -83,22 +92,28 @@ impl Format {
             let (block, within) = (column / self.block(), column % self.block());
             *value = match self {
                 Self::Float(float) => float.get(codes, column),
-                Self::Q4_0 => {
-                    let block = &codes[block * 18..];
-                    let code = block[2 + within % 16] >> (within / 16 * 4) & 15;
-                    Float::F16.get(block, 0) * (f32::from(code) - 8.0)
+                Self::Transposed(float) => {
+                    float.get(planes[0], column * (planes[0].len() / row_bytes[0]) + row)
                 }
-                Self::Q8_0 => {
-                    let block = &codes[block * 34..];
-                    Float::F16.get(block, 0) * f32::from(block[2 + within].cast_signed())
+                Self::Ggml(kind) => kind.value(&codes[block * kind.block().1..], within),
+                Self::Affine { bits, scales: float, .. } => {
+                    let code = f32::from(streamed_code(codes, bits, column));
+                    float.get(scales, block) * code + float.get(biases, block)
                 }
-                Self::Affine { bits, scales: float } => {
-                    let code = codes[column * bits / 8] >> (column * bits % 8) & 255 >> (8 - bits);
-                    float.get(scales, block) * f32::from(code) + float.get(biases, block)
-                }
+                Self::Mxfp4 => mxfp4_value(scales[block], streamed_code(codes, 4, column)),
             };
         }
     }
+}
+
+fn streamed_code(stream: &[u8], bits: usize, index: usize) -> u8 {
+    let (first, last) = (index * bits, (index + 1) * bits - 1);
+    (u16::from_le_bytes([stream[first / 8], stream[last / 8]]) >> (first % 8) & ((1 << bits) - 1))
+        as u8
+}
+
+fn mxfp4_value(exponent: u8, code: u8) -> f32 {
+    f32::from_bits(u32::from(exponent) << 23) / 2.0 * f32::from(MXFP4_VALUES[usize::from(code)])
 }
 
 /// Rounds a group to the affine format: appends its codes, and returns its scale and bias.
@@ -139,7 +154,11 @@ mod tests {
                 let [scale, bias] = quantize_group(&values, bits, &mut codes);
                 let mut decoded = [0.0; AFFINE_GROUP];
                 let planes = [&codes[..], &scale.to_le_bytes(), &bias.to_le_bytes()];
-                Format::Affine { bits, scales: Float::BF16 }.decode_row(planes, 0, &mut decoded);
+                Format::Affine { bits, group: AFFINE_GROUP, scales: Float::BF16 }.decode_row(
+                    planes,
+                    0,
+                    &mut decoded,
+                );
                 for (value, decoded) in values.iter().zip(decoded) {
                     assert!((value - decoded).abs() <= 0.501 * scale.to_f32(), "{value} {decoded}");
                 }

@@ -1,0 +1,156 @@
+//! The gated delta net.
+//!
+//! A chunk of rows goes through the projections and the convolution together. Then each panel of
+//! each memory takes the whole chunk in turn, while it stays in the nearest cache.
+
+use std::ops::Range;
+
+use bytemuck::cast_slice_mut;
+use siskin_engine::Step;
+use siskin_model::{Delta, DeltaHeads};
+use siskin_pager::HostSlot;
+
+use crate::cache::LayerCache;
+use crate::kernels::multiply::{Product, multiply};
+use crate::kernels::recur::{Update, convolve, panel_lanes, recur, set_length};
+use crate::kernels::rowwise::{self, sigmoid};
+use crate::machine::Machine;
+use crate::scratch::Scratch;
+
+/// Room for some rows after the convolution, and for what the memories answer them.
+pub fn partial_floats(heads: DeltaHeads, rows: usize) -> usize {
+    rows * (heads.channels() + heads.value_width())
+}
+
+pub struct Block<'a> {
+    pub machine: &'a Machine,
+    pub spec: &'a Delta,
+    pub layer: usize,
+    pub slot: &'a HostSlot,
+    pub step: &'a Step,
+    /// The strip's rows.
+    pub inputs: &'a [u32],
+}
+
+impl Block<'_> {
+    /// Takes a strip of the step's rows from `scratch.input` to `scratch.hidden`.
+    pub fn run(&self, scratch: &mut Scratch, caches: &mut [Vec<LayerCache>], strip: Range<usize>) {
+        let Self { machine, spec, slot, inputs, .. } = *self;
+        let (heads, matrices, mut free) =
+            (spec.shape, spec.projections(), &mut scratch.projected[..]);
+        let mut parts = matrices.map(|matrix| {
+            free.split_off_mut(..inputs.len() * matrix.rows).expect("scratch has room")
+        });
+        let products = matrices
+            .iter()
+            .zip(&mut parts)
+            .map(|(matrix, part)| Product::new(matrix, slot, inputs, part));
+        multiply(machine, &scratch.input, products);
+        let [mixed, gates, decays, strengths] = parts;
+        self.finish_rates(decays, strengths);
+
+        for run in self.step.runs(strip.clone(), |_| strip.len()) {
+            let LayerCache::Delta(state) = &mut caches[run.sequence][self.layer] else {
+                unreachable!("the cache was made for this layer")
+            };
+            let (memories, history) = cast_slice_mut(state).split_at_mut(heads.state_floats()[0]);
+            let rows = |width: usize| {
+                (run.rows.start - strip.start) * width..(run.rows.end - strip.start) * width
+            };
+            let (convolved, answers) =
+                scratch.partials.split_at_mut(run.rows.len() * heads.channels());
+            self.convolve(&mixed[rows(heads.channels())], history, convolved);
+            let rates = [&decays[rows(heads.value_heads)], &strengths[rows(heads.value_heads)]];
+            self.recall(
+                convolved,
+                rates,
+                memories,
+                answers,
+                &mut scratch.hidden.values_mut()[rows(heads.value_width())],
+            );
+        }
+
+        scratch.hidden.fill(machine, [inputs.len(), heads.value_width()], |row, outputs| {
+            outputs
+                .chunks_exact_mut(heads.value_size)
+                .for_each(|head| machine.norm(head, spec.head_norm));
+            rowwise::scale_by(
+                machine.isa,
+                outputs,
+                &gates[row * outputs.len()..],
+                #[inline(always)]
+                |x| x * sigmoid(x),
+            );
+        });
+    }
+
+    /// Turns the projections into what is left of each memory, and how far a value replaces it.
+    fn finish_rates(&self, decays: &mut [f32], strengths: &mut [f32]) {
+        let [rates, biases] =
+            [self.spec.decay_rates, self.spec.decay_biases].map(|id| &self.machine.vectors[id.0]);
+        for (decay, (rate, bias)) in decays.iter_mut().zip(rates.iter().zip(biases).cycle()) {
+            let x = *decay + bias;
+            *decay = (rate * if x > 20.0 { x } else { x.exp().ln_1p() }).exp();
+        }
+        strengths.iter_mut().for_each(|strength| *strength = sigmoid(*strength));
+    }
+
+    /// `history` has the rows before these, oldest first, and is brought up to date.
+    fn convolve(&self, mixed: &[f32], history: &mut [f32], convolved: &mut [f32]) {
+        let (Self { machine, spec, .. }, heads) = (self, self.spec.shape);
+        let (channels, weights) = (heads.channels(), &machine.vectors[spec.convolution.0]);
+        machine.threads.each(convolved.chunks_exact_mut(channels).enumerate(), |(row, output)| {
+            let rows = history.chunks_exact(channels).chain(mixed.chunks_exact(channels));
+            convolve(machine.isa, rows.skip(row).zip(weights.chunks_exact(channels)), output);
+            let (queries, keys) = output[..2 * heads.key_width()].split_at_mut(heads.key_width());
+            for (vectors, length) in
+                [(queries, (heads.key_size as f32).sqrt().recip()), (keys, 1.0)]
+            {
+                vectors
+                    .chunks_exact_mut(heads.key_size)
+                    .for_each(|head| set_length(machine.isa, head, length));
+            }
+        });
+        let fresh = mixed.len().min(history.len());
+        history.copy_within(fresh.., 0);
+        let kept = history.len() - fresh;
+        history[kept..].copy_from_slice(&mixed[mixed.len() - fresh..]);
+    }
+
+    /// Memories are laid out by panel and key lane, and their `answers` by panel and row.
+    fn recall(
+        &self,
+        convolved: &[f32],
+        [decays, strengths]: [&[f32]; 2],
+        memories: &mut [f32],
+        answers: &mut [f32],
+        outputs: &mut [f32],
+    ) {
+        let (machine, heads) = (self.machine, self.spec.shape);
+        let (rows, lanes) = (decays.len() / heads.value_heads, panel_lanes(heads.value_size));
+        let panels = memories
+            .chunks_exact_mut(heads.key_size * lanes)
+            .zip(answers.chunks_exact_mut(rows * lanes));
+        machine.threads.each(panels.enumerate(), |(panel, (memory, answers))| {
+            let head = panel * lanes / heads.value_size;
+            let query = heads.key_head(head) * heads.key_size;
+            let updates =
+                convolved.chunks_exact(heads.channels()).enumerate().map(|(row, values)| Update {
+                    query: &values[query..][..heads.key_size],
+                    key: &values[heads.key_width() + query..][..heads.key_size],
+                    value: &values[2 * heads.key_width() + panel * lanes..][..lanes],
+                    decay: decays[row * heads.value_heads + head],
+                    strength: strengths[row * heads.value_heads + head],
+                });
+            recur(machine.isa, lanes, memory, updates, answers);
+        });
+        machine.threads.each(
+            outputs.chunks_exact_mut(heads.value_width()).enumerate(),
+            |(row, output)| {
+                for (panel, part) in output.chunks_exact_mut(lanes).enumerate() {
+                    part.copy_from_slice(&answers[(panel * rows + row) * lanes..][..lanes]);
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,128 @@
+//! Binds a layer's routed experts, however the files lay them out.
+
+use super::LayerBinder;
+use super::source::Source;
+use crate::{Activation, Experts, Mlp, Result, Role, Router, VectorId};
+
+#[derive(Clone, Copy)]
+pub struct ExpertShape {
+    pub count: usize,
+    /// How many of them a token uses.
+    pub top: usize,
+    pub hidden: usize,
+    pub activation: Activation,
+}
+
+/// The names of a layer's stacks of matrices, in the order gate, up, down.
+#[derive(Clone, Copy)]
+pub enum Layout {
+    /// Each expert may also have tensors of its own, with its number after `experts.`.
+    Apart([&'static str; 3]),
+    /// Gate and up are one matrix, gate first.
+    Fused([&'static str; 2]),
+    /// Gate and up are one matrix, in which their rows alternate.
+    GptOss([&'static str; 2]),
+}
+
+const GGUF_LAYOUTS: &[Layout] = &[
+    Layout::Apart(["ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"]),
+    Layout::Fused(["ffn_gate_up_exps", "ffn_down_exps"]),
+];
+
+/// Each expert's gate, up and down.
+type Sources<'a> = Vec<(Source<'a>, Option<Source<'a>>, Source<'a>)>;
+
+impl<'a> LayerBinder<'_, 'a> {
+    /// The `router` and the `layouts` are those of safetensors files. GGUF's are the same for all.
+    pub fn experts(
+        &mut self,
+        router: &str,
+        layouts: &[Layout],
+        norm: VectorId,
+        shape: ExpertShape,
+    ) -> Result<Experts> {
+        let router = Router {
+            unit: self.open_unit(),
+            norm,
+            matrix: self.steering([router, "ffn_gate_inp"], shape.count)?,
+            scale: 1.0,
+            top: shape.top,
+            expert_scales: None,
+        };
+        let layouts = self.binder.pick([layouts, GGUF_LAYOUTS]);
+        let layout = layouts.iter().find(|layout| self.has_layout(layout)).unwrap_or(&layouts[0]);
+        let sources = self.sources(*layout, shape)?;
+
+        let bind = |(gate, up, down): &(Source, Option<Source>, Source)| {
+            let unit = self.open_unit();
+            let mut append = |source| self.binder.append(source);
+            let (gate, up, down) = (append(gate), up.as_ref().map(&mut append), append(down));
+            (unit, Mlp { gate, up, down, activation: shape.activation })
+        };
+        let (units, mlps): (_, Vec<_>) = sources.iter().map(bind).unzip();
+        if mlps.iter().any(|mlp| *mlp != mlps[0]) {
+            let what = format!("layer {}, whose experts differ in type,", self.index);
+            return Err(self.binder.unsupported(what, "Quantize them alike."));
+        }
+        Ok(Experts { router, units, norm, mlp: mlps[0], output_norm: None })
+    }
+
+    fn has_layout(&self, layout: &Layout) -> bool {
+        let (Layout::Apart([first, ..]) | Layout::Fused([first, _]) | Layout::GptOss([first, _])) =
+            layout;
+        [first.to_string(), own_name(first, 0), format!("{first}_blocks")]
+            .iter()
+            .any(|name| self.has([name; 2]))
+    }
+
+    fn sources(
+        &mut self,
+        layout: Layout,
+        ExpertShape { count, hidden, .. }: ExpertShape,
+    ) -> Result<Sources<'a>> {
+        let (width, role) = (self.width, Role::Experts { layer: self.index });
+        let (single, double, down_shape) =
+            ([count, hidden, width], [count, 2 * hidden, width], [count, width, hidden]);
+        Ok(match layout {
+            Layout::Apart([gate, up, down]) => {
+                let pairs = self.stack(gate, single)?.into_iter().zip(self.stack(up, single)?);
+                (pairs.zip(self.stack(down, down_shape)?))
+                    .map(|((gate, up), down)| (gate, Some(up), down))
+                    .collect()
+            }
+            Layout::Fused([both, down]) => {
+                let pairs =
+                    self.stack(both, double)?.into_iter().zip(self.stack(down, down_shape)?);
+                pairs
+                    .map(|(both, down)| {
+                        (both.rows(0..hidden), Some(both.rows(hidden..2 * hidden)), down)
+                    })
+                    .collect()
+            }
+            Layout::GptOss([both, down]) => {
+                let both = self.binder.gpt_oss_source(&self.name([both; 2]), double, role)?;
+                let down = self.binder.gpt_oss_source(&self.name([down; 2]), down_shape, role)?;
+                (0..count).map(|expert| (both.slice(expert), None, down.slice(expert))).collect()
+            }
+        })
+    }
+
+    /// Each expert's matrix, from a stack or from tensors of its own.
+    fn stack(&mut self, name: &str, shape: [usize; 3]) -> Result<Vec<Source<'a>>> {
+        let (layer, experts) = (self.index, 0..shape[0]);
+        if self.has([name; 2]) || !self.has([&own_name(name, 0); 2]) {
+            let stack =
+                self.binder.source(&self.name([name; 2]), &shape, Role::Experts { layer })?;
+            return Ok(experts.map(|expert| stack.slice(expert)).collect());
+        }
+        let own = |expert| {
+            let name = self.name([&own_name(name, expert); 2]);
+            self.binder.source(&name, &shape[1..], Role::Expert { layer, expert })
+        };
+        experts.map(own).collect()
+    }
+}
+
+fn own_name(stack: &str, expert: usize) -> String {
+    stack.replacen("experts.", &format!("experts.{expert}."), 1)
+}

@@ -1,0 +1,131 @@
+//! Binds the blocks of one layer, under the names that most families give them.
+
+use super::{Binder, Name};
+use crate::{
+    Activation, Adjustment, Attention, Dense, Heads, Matrix, Mlp, Result, Role, UnitId, VectorId,
+};
+
+pub struct LayerBinder<'b, 'a> {
+    pub(super) binder: &'b mut Binder<'a>,
+    pub index: usize,
+    pub width: usize,
+}
+
+impl<'a> Binder<'a> {
+    pub fn layer(&mut self, index: usize, width: usize) -> LayerBinder<'_, 'a> {
+        LayerBinder { binder: self, index, width }
+    }
+}
+
+impl LayerBinder<'_, '_> {
+    pub fn name(&self, name: Name) -> String {
+        format!("{}.{}.{}", self.binder.name(["layers", "blk"]), self.index, self.binder.pick(name))
+    }
+
+    pub fn has(&self, name: Name) -> bool {
+        self.binder.has(&self.name(name))
+    }
+
+    pub fn vector(&mut self, name: Name, shape: &[usize]) -> Result<VectorId> {
+        self.binder.vector(&self.name(name), shape)
+    }
+
+    pub fn adjust(&mut self, vector: VectorId, adjustment: Adjustment) {
+        self.binder.adjustments.push((vector, adjustment));
+    }
+
+    /// The weights of a norm of the stream.
+    pub fn norm(&mut self, name: Name) -> Result<VectorId> {
+        self.binder.norm(&self.name(name), self.width)
+    }
+
+    /// Begins the unit that the next matrices go into.
+    pub fn open_unit(&mut self) -> UnitId {
+        self.binder.open_unit()
+    }
+
+    pub fn matrix(&mut self, name: Name, shape: [usize; 2]) -> Result<Matrix> {
+        self.bind(name, shape, Role::Dense)
+    }
+
+    /// A few rows that steer the others, and that an install never rounds.
+    pub fn steering(&mut self, name: Name, rows: usize) -> Result<Matrix> {
+        self.bind(name, [rows, self.width], Role::Router)
+    }
+
+    /// Checks that kernels can take heads of this size, `heads` of which share `shared` others.
+    pub fn check_heads(&self, size: usize, heads: usize, shared: usize) -> Result<()> {
+        self.binder.check_multiple("a layer with heads", size)?;
+        if heads.is_multiple_of(shared) {
+            return Ok(());
+        }
+        Err(self.binder.damaged(format!("{heads} heads cannot share {shared} evenly")))
+    }
+
+    /// Plain attention, with the first rope.
+    pub fn attention(&mut self, heads: Heads) -> Result<Attention> {
+        let attention = self.attention_without_values(heads)?;
+        let value = self.matrix(["self_attn.v_proj", "attn_v"], [heads.kv_width(), self.width])?;
+        Ok(Attention { value: Some(value), ..attention })
+    }
+
+    pub fn attention_without_values(&mut self, heads: Heads) -> Result<Attention> {
+        let (width, queries) = (self.width, heads.query_heads * heads.query_stride());
+        self.check_heads(heads.size, heads.query_heads, heads.kv_heads)?;
+        Ok(Attention {
+            unit: self.open_unit(),
+            norm: self.norm(["input_layernorm", "attn_norm"])?,
+            query: self.matrix(["self_attn.q_proj", "attn_q"], [queries, width])?,
+            key: self.matrix(["self_attn.k_proj", "attn_k"], [heads.kv_width(), width])?,
+            value: None,
+            output: self
+                .matrix(["self_attn.o_proj", "attn_output"], [width, heads.query_width()])?,
+            shape: heads,
+            query_norm: None,
+            key_norm: None,
+            value_norm: false,
+            rope: 0,
+            score_scale: (heads.size as f32).sqrt().recip(),
+            window: None,
+            sinks: None,
+            output_norm: None,
+            branch_scale: 1.0,
+        })
+    }
+
+    /// Adds the norms of each query and each key.
+    pub fn with_head_norms(&mut self, attention: Attention) -> Result<Attention> {
+        let mut norm = |name| self.binder.norm(&self.name(name), attention.shape.size).map(Some);
+        Ok(Attention {
+            query_norm: norm(["self_attn.q_norm", "attn_q_norm"])?,
+            key_norm: norm(["self_attn.k_norm", "attn_k_norm"])?,
+            ..attention
+        })
+    }
+
+    /// A dense MLP, whose tensors are in a `module`, or have a `suffix` in GGUF.
+    pub fn dense(
+        &mut self,
+        [module, suffix]: Name,
+        norm: VectorId,
+        hidden: usize,
+        activation: Activation,
+    ) -> Result<Dense> {
+        let (unit, width) = (self.open_unit(), self.width);
+        let mut matrix = |part, shape| {
+            self.matrix([&format!("{module}.{part}_proj"), &format!("ffn_{part}{suffix}")], shape)
+        };
+        let mlp = Mlp {
+            gate: matrix("gate", [hidden, width])?,
+            up: Some(matrix("up", [hidden, width])?),
+            down: matrix("down", [width, hidden])?,
+            activation,
+        };
+        Ok(Dense { unit, norm, mlp, share: None, output_norm: None })
+    }
+
+    fn bind(&mut self, name: Name, shape: [usize; 2], role: Role) -> Result<Matrix> {
+        let source = self.binder.source(&self.name(name), &shape, role)?;
+        Ok(self.binder.append(&source))
+    }
+}

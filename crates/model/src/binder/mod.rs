@@ -1,0 +1,160 @@
+//! Looks up the tensors that a family names, checks their shapes, and groups them into units.
+
+mod experts;
+mod layer;
+mod source;
+
+use std::collections::HashSet;
+
+pub use experts::{ExpertShape, Layout};
+pub use layer::LayerBinder;
+
+use crate::{
+    Adjustment, Checkpoint, Error, Extent, Result, Role, Slab, Storage, Tensor, UnitId, Usage,
+    VectorId,
+};
+
+/// Kernels rely on rows and heads being multiples of this.
+const LANE_MULTIPLE: usize = 8;
+
+/// What transformers and MLX call a tensor or a setting, and what GGUF calls it.
+pub type Name<'a> = [&'a str; 2];
+
+pub struct Binder<'a> {
+    checkpoint: &'a Checkpoint,
+    /// What the names of the text model's tensors begin with.
+    prefix: &'static str,
+    /// Whether the files hold each norm's weights less one.
+    pub centred_norms: bool,
+    pub adjustments: Vec<(VectorId, Adjustment)>,
+    storage: Storage,
+    used: HashSet<String>,
+}
+
+impl<'a> Binder<'a> {
+    pub fn new(checkpoint: &'a Checkpoint) -> Self {
+        let embeds = |prefix: &&str| {
+            checkpoint.tensors.contains_key(&format!("{prefix}embed_tokens.weight"))
+        };
+        let nested = ["model.language_model.", "language_model.model."].into_iter().find(embeds);
+        Self {
+            checkpoint,
+            prefix: if checkpoint.is_gguf() { "" } else { nested.unwrap_or("model.") },
+            centred_norms: false,
+            adjustments: Vec::new(),
+            storage: Storage { files: checkpoint.files.clone(), ..Storage::default() },
+            used: HashSet::new(),
+        }
+    }
+
+    pub fn finish(self) -> Storage {
+        self.storage
+    }
+
+    /// The whole name of a tensor of the text model.
+    pub fn name(&self, name: Name) -> String {
+        format!("{}{}", self.prefix, self.pick(name))
+    }
+
+    /// The shape of the tensor called `name` or `name.weight`, if there is one.
+    pub fn shape(&self, name: &str) -> Option<&'a [u64]> {
+        self.checkpoint.tensors.get(&self.full_name(name)).map(|tensor| &tensor.shape[..])
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.shape(name).is_some()
+    }
+
+    pub fn vector(&mut self, name: &str, shape: &[usize]) -> Result<VectorId> {
+        let name = self.full_name(name);
+        let tensor = self.tensor(&name, Role::Vector)?;
+        let float = tensor.dtype.float().ok_or_else(|| self.wrong_type(&name, tensor))?;
+        self.check_shape(&name, tensor, shape)?;
+        let length = (shape.iter().product::<usize>() * float.bytes()) as u64;
+        let extent = Extent { file: tensor.file, offset: tensor.offset, length };
+        self.storage.vectors.push((float, extent));
+        Ok(VectorId(self.storage.vectors.len() - 1))
+    }
+
+    pub fn norm(&mut self, name: &str, length: usize) -> Result<VectorId> {
+        let weights = self.vector(name, &[length])?;
+        self.adjustments.extend(self.centred_norms.then_some((weights, Adjustment::PlusOne)));
+        Ok(weights)
+    }
+
+    /// Binds an embedding or a head, in slabs of at most `bytes` unless 64 rows are larger.
+    pub fn slabs(&mut self, name: &str, shape: [usize; 2], bytes: usize) -> Result<Vec<Slab>> {
+        let ([vocabulary, width], source) = (shape, self.source(name, &shape, Role::Dense)?);
+        let rows = (bytes / source.format.row_bytes(width).iter().sum::<usize>() / 64).max(1) * 64;
+        let slab = |first_token| {
+            let unit = self.open_unit();
+            let matrix = self.append(&source.rows(first_token..vocabulary.min(first_token + rows)));
+            Slab { unit, first_token, matrix }
+        };
+        Ok((0..vocabulary).step_by(rows).map(slab).collect())
+    }
+
+    /// Begins the unit that the next matrices go into.
+    fn open_unit(&mut self) -> UnitId {
+        self.storage.units.push(Vec::new());
+        UnitId(self.storage.units.len() - 1)
+    }
+
+    fn pick<T>(&self, [safetensors, gguf]: [T; 2]) -> T {
+        if self.checkpoint.is_gguf() { gguf } else { safetensors }
+    }
+
+    fn full_name(&self, name: &str) -> String {
+        match self.checkpoint.tensors.contains_key(name) {
+            true => name.into(),
+            false => format!("{name}.weight"),
+        }
+    }
+
+    fn tensor(&mut self, name: &str, role: Role) -> Result<&'a Tensor> {
+        self.take(Usage { tensor: name.into(), role, quantizable: false })
+    }
+
+    fn take(&mut self, usage: Usage) -> Result<&'a Tensor> {
+        let name = &usage.tensor;
+        let tensor = self.checkpoint.tensors.get(name);
+        let tensor = tensor.ok_or_else(|| self.damaged(format!("the model lacks `{name}`")))?;
+        if self.used.insert(name.clone()) {
+            self.storage.usage.push(usage);
+        }
+        Ok(tensor)
+    }
+
+    /// Writers disagree on dimensions of size one, which move no byte.
+    fn check_shape(&self, name: &str, tensor: &Tensor, expected: &[usize]) -> Result<()> {
+        let (found, matters) = (&tensor.shape, |size: &u64| *size != 1);
+        let implied = expected.iter().map(|&size| size as u64);
+        if found.iter().copied().filter(matters).eq(implied.filter(matters)) {
+            return Ok(());
+        }
+        Err(self.damaged(format!("it implies {expected:?} for `{name}`, which is {found:?}")))
+    }
+
+    fn check_multiple(&self, what: &str, size: usize) -> Result<()> {
+        if size.is_multiple_of(LANE_MULTIPLE) {
+            return Ok(());
+        }
+        Err(self.unsupported(format!("{what} of {size} values,"), "Use a multiple of 8."))
+    }
+
+    fn wrong_type(&self, name: &str, tensor: &Tensor) -> Error {
+        let remedy = self.pick([
+            "Use F32, F16, BF16, MXFP4 or MLX affine weights.",
+            "Use a file such as Q4_K_M, Q8_0 or IQ4_XS; the IQ1, IQ2 and IQ3 types do not run.",
+        ]);
+        self.unsupported(format!("the type {} of `{name}`", tensor.dtype.name()), remedy)
+    }
+
+    fn unsupported(&self, what: String, remedy: &str) -> Error {
+        Error::unsupported(self.checkpoint.config.file(), what, remedy)
+    }
+
+    fn damaged(&self, problem: String) -> Error {
+        Error::damaged(self.checkpoint.config.file(), problem)
+    }
+}

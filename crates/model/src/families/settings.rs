@@ -1,0 +1,124 @@
+//! A text model's config, which transformers and GGUF spell differently.
+
+use serde::de::DeserializeOwned;
+
+use crate::binder::{ExpertShape, Name};
+use crate::{Activation, Checkpoint, Config, Error, Heads, Result};
+
+pub struct Settings<'a> {
+    /// The text model's own part.
+    pub config: Config,
+    pub outer: &'a Config,
+    pub is_gguf: bool,
+}
+
+impl<'a> Settings<'a> {
+    pub fn architecture(checkpoint: &Checkpoint) -> Result<String> {
+        checkpoint.config.get(if checkpoint.is_gguf() {
+            "general.architecture"
+        } else {
+            "model_type"
+        })
+    }
+
+    pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
+        let (outer, is_gguf) = (&checkpoint.config, checkpoint.is_gguf());
+        let config = match is_gguf {
+            true => outer.require_section(&Self::architecture(checkpoint)?)?,
+            false => outer.section("text_config").unwrap_or_else(|| outer.clone()),
+        };
+        for (section, key) in [("quantization", "mode"), ("quantization_config", "quant_method")] {
+            let method: Option<String> =
+                outer.section(section).unwrap_or_default().optional(key)?;
+            if let Some(method) = method.filter(|it| !["affine", "mxfp4"].contains(&it.as_str())) {
+                let remedy = "Use a GGUF, MLX or unquantized copy of the model.";
+                return Err(Error::unsupported(
+                    outer.file(),
+                    format!("the quantization `{method}`"),
+                    remedy,
+                ));
+            }
+        }
+        Ok(Self { config, outer, is_gguf })
+    }
+
+    pub fn key<'n>(&self, name: Name<'n>) -> &'n str {
+        name[usize::from(self.is_gguf)]
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, name: Name) -> Result<T> {
+        self.config.get(self.key(name))
+    }
+
+    pub fn size(&self, name: Name) -> Result<usize> {
+        self.config.size(self.key(name))
+    }
+
+    pub fn optional_size(&self, name: Name) -> Result<Option<usize>> {
+        self.config.optional::<usize>(self.key(name))?.map(|_| self.size(name)).transpose()
+    }
+
+    pub fn width(&self) -> Result<usize> {
+        self.size(["hidden_size", "embedding_length"])
+    }
+
+    /// GGUF also counts the layers that only predict a further token.
+    pub fn layers(&self) -> Result<usize> {
+        let all = self.size(["num_hidden_layers", "block_count"])?;
+        let spare = self.config.optional("nextn_predict_layers")?.filter(|_| self.is_gguf);
+        let layers = all.checked_sub(spare.unwrap_or(0)).filter(|&layers| layers > 0);
+        layers.ok_or_else(|| self.config.invalid("nextn_predict_layers", "leaves no layer"))
+    }
+
+    /// Whether each layer is of the `other` kind and not `full_attention`, if the config lists them.
+    pub fn layer_kinds(&self, other: &str) -> Result<Option<Vec<bool>>> {
+        let Some(kinds) = self.config.optional::<Vec<String>>("layer_types")? else {
+            return Ok(None);
+        };
+        if let Some(kind) = kinds.iter().find(|kind| *kind != other && *kind != "full_attention") {
+            let (what, remedy) = (
+                format!("the layer type `{kind}`"),
+                format!("This family has `{other}` and `full_attention`."),
+            );
+            return Err(Error::unsupported(self.config.file(), what, remedy));
+        }
+        if kinds.len() != self.layers()? {
+            return Err(self.config.invalid("layer_types", "does not list every layer once"));
+        }
+        Ok(Some(kinds.iter().map(|kind| kind == other).collect()))
+    }
+
+    pub fn heads(&self) -> Result<Heads> {
+        let query_heads = self.size(["num_attention_heads", "attention.head_count"])?;
+        let kv_heads = self.key(["num_key_value_heads", "attention.head_count_kv"]);
+        let size = self.key(["head_dim", "attention.key_length"]);
+        Ok(Heads {
+            query_heads,
+            kv_heads: self.config.size_or(kv_heads, query_heads)?,
+            size: self.config.size_or(size, self.width()? / query_heads)?,
+            gated: false,
+        })
+    }
+
+    /// The activation of a family that has no other.
+    pub fn silu(&self) -> Result<Activation> {
+        self.config.expect("hidden_act", "silu".to_owned()).map(|()| Activation::SILU)
+    }
+
+    /// The experts, given the name of their hidden width.
+    pub fn experts(&self, hidden: Name, activation: Activation) -> Result<ExpertShape> {
+        // Makers publish one spelling, and transformers saves the other.
+        let spelling = |keys: [&'static str; 2]| match self.config.optional::<usize>(keys[1]) {
+            Ok(None) => keys[0],
+            _ => keys[1],
+        };
+        let all = self.key([spelling(["num_experts", "num_local_experts"]), "expert_count"]);
+        let used =
+            self.key([spelling(["num_experts_per_tok", "top_k_experts"]), "expert_used_count"]);
+        let (count, top) = (self.config.size(all)?, self.config.size(used)?);
+        if top > count {
+            return Err(self.config.invalid(used, &format!("is larger than `{all}`")));
+        }
+        Ok(ExpertShape { count, top, hidden: self.size(hidden)?, activation })
+    }
+}

@@ -1,0 +1,62 @@
+// What the decoders share. Each returns the eight weights of a row from number `8 * octet` on.
+
+// The byte offsets of a matrix's planes, and its shape.
+struct Matrix {
+    codes: u32,
+    scales: u32,
+    biases: u32,
+    rows: u32,
+    octets: u32,
+}
+
+const F32 = 0u;
+const F16 = 1u;
+const BF16 = 2u;
+
+// The two floats of 16 bits in a word.
+fn float_pair(float: u32, word: u32) -> vec2<f32> {
+    if float == F16 {
+        return unpack2x16float(word);
+    }
+    return bitcast<vec2<f32>>(vec2(word << 16, word & 0xffff0000u));
+}
+
+fn float_at(float: u32, plane: u32, index: u32) -> f32 {
+    if float == F32 {
+        return bitcast<f32>(data[plane / 4 + index]);
+    }
+    return float_pair(float, data[plane / 4 + index / 2] >> (index % 2 * 16)).x;
+}
+
+fn byte_at(byte: u32) -> u32 {
+    return (data[byte / 4] >> (byte % 4 * 8)) & 255;
+}
+
+fn eight_bytes(byte: u32) -> vec2<u32> {
+    let at = byte / 4;
+    let words = vec2(data[at], data[at + 1]);
+    if byte % 4 == 0 {
+        return words;
+    }
+    return (words >> vec2(byte % 4 * 8)) | (vec2(words.y, data[at + 2]) << vec2(32 - byte % 4 * 8));
+}
+
+fn bytes_of(word: u32) -> vec4<u32> {
+    return (vec4(word) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
+}
+
+// From a code in each byte.
+fn scaled(codes: vec2<u32>, scale: f32, bias: f32) -> mat2x4<f32> {
+    return mat2x4(vec4<f32>(bytes_of(codes.x)) * scale + bias, vec4<f32>(bytes_of(codes.y)) * scale + bias);
+}
+
+// The signed bytes of a table of 16 that four codes name.
+fn look_up(table: vec4<u32>, codes: vec4<u32>) -> vec4<f32> {
+    let odd = (codes & vec4(4u)) != vec4(0u);
+    let words = select(select(table.xxxx, table.yyyy, odd), select(table.zzzz, table.wwww, odd), codes >= vec4(8u));
+    return vec4<f32>(bitcast<vec4<i32>>(words << (24 - codes % 4 * 8)) >> vec4(24u));
+}
+
+fn mxfp4_values(first: vec4<u32>, last: vec4<u32>, exponent: u32) -> mat2x4<f32> {
+    return mat2x4(look_up(MXFP4_VALUES, first), look_up(MXFP4_VALUES, last)) * (bitcast<f32>(exponent << 23) / 2);
+}
