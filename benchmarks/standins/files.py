@@ -67,5 +67,3 @@ def write_gguf(path: Path, entries: list[bytes], tensors: Iterable[Tensor]) -> N
         file.write(header)
         file.truncate(len(header) + offset)
         write_in_parallel(partial(write, at, piece) for at, piece in pieces)
-
-

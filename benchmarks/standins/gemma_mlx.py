@@ -13,7 +13,18 @@ import numpy as np
 import vocabulary
 
 from .files import put, write_in_parallel
-from .gemma import DENSE_WIDTH, EXPERT_WIDTH, EXPERTS, LAYERS, VOCAB, WIDTH, Router, embedding, layer, output_norm
+from .gemma import (
+    DENSE_WIDTH,
+    EXPERT_WIDTH,
+    EXPERTS,
+    LAYERS,
+    VOCAB,
+    WIDTH,
+    Router,
+    embedding,
+    layer,
+    output_norm,
+)
 from .weights import GROUP, Array, Matrix
 
 MLX_PREFIX = "language_model.model."
@@ -127,5 +138,3 @@ def begin_shard(file: BinaryIO, entries: dict[str, tuple[str, list[int]]]) -> di
     file.write(struct.pack("<Q", len(header)) + header)
     file.truncate(8 + len(header) + end)
     return {name: 8 + len(header) + entry["data_offsets"][0] for name, entry in table.items()}
-
-

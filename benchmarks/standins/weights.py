@@ -72,5 +72,3 @@ class Matrix:
         codes, scales = self.generate()
         flat = np.concatenate([codes & 15, codes >> 4], -1)
         return flat[..., 0::2] | flat[..., 1::2] << 4, scales, scales * -8
-
-

@@ -4,6 +4,7 @@ mod accuracy;
 mod commands;
 mod damage;
 mod faults;
+mod forms;
 mod generation;
 mod hub;
 mod installs;

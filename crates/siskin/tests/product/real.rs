@@ -1,4 +1,5 @@
-//! Trained weights. `SISKIN_TEST_GRANITE` names the folder that `siskin pull granite` made.
+//! Trained weights. `SISKIN_TEST_MODELS` names the `models` folder into which `siskin pull` put
+//! `granite` and `HuggingFaceTB/SmolLM2-135M-Instruct`.
 
 use std::path::PathBuf;
 
@@ -6,18 +7,20 @@ use siskin::{Device, LoadOptions, Model};
 
 use crate::support::{Reference, Siskin, fixture, has_gpu, load, read_json, skip, text};
 
-fn granite() -> Option<PathBuf> {
-    let path =
-        std::env::var_os("SISKIN_TEST_GRANITE").map(|path| std::path::absolute(path).unwrap());
+const SMOLLM2: &str = "HuggingFaceTB--SmolLM2-135M-Instruct";
+
+fn installed(name: &str) -> Option<PathBuf> {
+    let folder = std::env::var_os("SISKIN_TEST_MODELS").map(|it| std::path::absolute(it).unwrap());
+    let path = folder.map(|folder| folder.join(name)).filter(|path| path.exists());
     if path.is_none() {
-        skip("SISKIN_TEST_GRANITE is not set");
+        skip(&format!("SISKIN_TEST_MODELS does not name a folder with {name}"));
     }
     path
 }
 
-fn check_agreement(device: Device, batches: &[Option<usize>]) {
-    let Some(path) = granite() else { return };
-    let reference = Reference(read_json(fixture("real-granite.json")));
+fn check_agreement(name: &str, reference: &str, device: Device, batches: &[Option<usize>]) {
+    let Some(path) = installed(name) else { return };
+    let reference = Reference(read_json(fixture(reference)));
     let mut model = load(path, device);
     for (text, tokens) in reference.get::<Vec<(String, Vec<u32>)>>("texts") {
         assert_eq!(model.tokenize(&text).unwrap(), tokens, "{text:?}");
@@ -26,26 +29,47 @@ fn check_agreement(device: Device, batches: &[Option<usize>]) {
     assert!(tokens.len() > 500 && tokens == reference.get::<Vec<u32>>("tokens"));
     for &batch in batches {
         let agreement = reference.compare("hf", &model.score(&tokens, batch).unwrap());
-        println!("{device:?}, batch {batch:?}: {agreement:?}");
+        println!("{name} on {device:?}, batch {batch:?}: {agreement:?}");
         assert!(agreement.same_top >= 0.95, "{agreement:?}");
     }
 }
 
 #[test]
+fn smollm2_agrees_with_transformers() {
+    check_agreement(SMOLLM2, "real-smollm2.json", Device::Cpu, &[None, Some(1)]);
+}
+
+#[test]
+fn smollm2_answers_in_less_memory_than_its_weights_take() {
+    let Some(path) = installed(SMOLLM2) else { return };
+    assert!(path.join("weights.bin").metadata().unwrap().len() > 130 << 20);
+    let answer = Siskin::new().succeeds(&[
+        "run",
+        text(&path),
+        "What is the capital of France?",
+        "--memory=110MiB",
+        "--context=256",
+        "--device=cpu",
+        "--max-tokens=12",
+    ]);
+    assert!(answer.contains("Paris"), "{answer}");
+}
+
+#[test]
 fn granite_agrees_with_transformers_on_the_cpu() {
-    check_agreement(Device::Cpu, &[None, Some(1)]);
+    check_agreement("granite", "real-granite.json", Device::Cpu, &[None, Some(1)]);
 }
 
 #[test]
 fn granite_agrees_with_transformers_on_the_gpu() {
     if has_gpu() {
-        check_agreement(Device::Gpu, &[None]);
+        check_agreement("granite", "real-granite.json", Device::Gpu, &[None]);
     }
 }
 
 #[test]
 fn granite_agrees_with_transformers_at_the_end_of_16_000_tokens() {
-    let Some(path) = granite() else { return };
+    let Some(path) = installed("granite") else { return };
     let reference = Reference(read_json(fixture("real-granite-long.json")));
     let tokens: Vec<u32> = reference.get("tokens");
     assert_eq!(tokens.len(), 16_000);
@@ -61,7 +85,7 @@ fn granite_agrees_with_transformers_at_the_end_of_16_000_tokens() {
 }
 
 fn check_answer(device: &str) {
-    let Some(path) = granite() else { return };
+    let Some(path) = installed("granite") else { return };
     let limits =
         ["--memory", "600MiB", "--context", "1024", "--device", device, "--max-tokens", "12"];
     let answer = Siskin::new()
