@@ -8,7 +8,7 @@
     qwen        both engines on the stand-in for Qwen, capped
     cores       the thread counts and kernels of a large machine
     long        a prompt that fills a context of 32,768 tokens in 2 GiB
-    gpu         the GPU back end; it is not run unless named
+    gpu         CUDA and Vulkan on an NVIDIA card; it is not run unless named
 
 Models are written to FOLDER as they are needed, and results gather in FOLDER/results.jsonl.
 """
@@ -19,6 +19,8 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -93,7 +95,15 @@ SUITES = {
         siskin("not guessing", 2048, f"{SHORT} --threads 4", "gguf", **OFF),
     ],
     "long": [siskin("at 32700", 2048, "--context 32768 --prompt-tokens 32700")],
-    "gpu": [siskin("gpu", mib, "--device gpu") for mib in (None, 2048)],
+    "gpu": [
+        siskin(f"{device} {size}", mib, f"--device {device} --gpu-memory {size} {flags}")
+        for device in ("cuda", "vulkan")
+        for size, mib, flags in [
+            ("16GiB", None, "--gen-tokens 256"),
+            ("6GiB", None, "--gen-tokens 256"),
+            ("4GiB", 2048, "--gen-tokens 256 --warm --io direct"),
+        ]
+    ],
 }
 
 
@@ -129,6 +139,19 @@ def stolen_seconds() -> float:
     return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
+@contextmanager
+def watching_card(readings: list[int]) -> Iterator[None]:
+    """Gather the MiB in use on the first NVIDIA card, five times a second."""
+    query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    readings.append(int(subprocess.check_output(["nvidia-smi", *query])))
+    with subprocess.Popen(["nvidia-smi", *query, "--loop-ms=200"], stdout=subprocess.PIPE) as watch:
+        try:
+            yield
+        finally:
+            watch.terminate()
+        readings.extend(map(int, watch.communicate()[0].split()))
+
+
 def measure(arm: Arm, model: Path, capped: bool) -> dict[str, Any]:
     command = [*arm.command, str(model)]
     if arm.cap_mib:
@@ -136,7 +159,11 @@ def measure(arm: Arm, model: Path, capped: bool) -> dict[str, Any]:
         if capped:
             command = [sys.executable, str(HERE / "capped.py"), str(arm.cap_mib), "--", *command]
     stolen = stolen_seconds()
-    with subprocess.Popen(command, env=os.environ | arm.environment, stdout=subprocess.PIPE) as run:
+    card: list[int] = []
+    with (
+        watching_card(card) if "--gpu-memory" in command else nullcontext(),
+        subprocess.Popen(command, env=os.environ | arm.environment, stdout=subprocess.PIPE) as run,
+    ):
         output = run.stdout.read() if run.stdout else b""
         _, status, usage = os.wait4(run.pid, 0)
     if status:
@@ -146,6 +173,7 @@ def measure(arm: Arm, model: Path, capped: bool) -> dict[str, Any]:
         "arm": arm.name,
         "peak_rss_mib": usage.ru_maxrss >> 10,
         "stolen_seconds": stolen_seconds() - stolen,
+        **({"peak_card_mib": max(card) - card[0]} if card else {}),
     }
 
 

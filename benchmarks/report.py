@@ -12,6 +12,7 @@ from typing import Any
 
 PREFILL, DECODE = "prefill_tokens_per_second", "decode_tokens_per_second"
 DISK = "disk_bytes_per_second"
+PROMPT_TOKENS = 1024
 CAPS = [1024, 2048, 4096, 8192]
 
 
@@ -35,6 +36,14 @@ class Results:
         limit = max(1 / self.median("gguf resident", DECODE), needed / self.median(arm, DISK))
         return limit * self.median(arm, DECODE)
 
+    def disk_share(self, arm: str, key: str) -> float:
+        """The share of the time that the disk alone would take for what was read."""
+        per_token = {
+            DECODE: self.median(arm, "read_bytes_per_token"),
+            PREFILL: self.median(arm, "prefill_read_bytes") / PROMPT_TOKENS,
+        }
+        return per_token[key] * self.median(arm, key) / self.median(arm, DISK)
+
     def ready_limit(self, arm: str) -> float:
         phases = self.runs[arm][0]["phases"]
         dense = sum(phase["weight_bytes"] for phase in phases if phase["name"] != "experts")
@@ -51,12 +60,14 @@ def print_arms(results: Results) -> None:
         "Disk, GB/s": (DISK, 1e-9, ".1f"),
         "Load, s": ("load_seconds", 1, ".2f"),
         "Peak, MiB": ("peak_rss_mib", 1, ".0f"),
+        "Card, MiB": ("peak_card_mib", 1, ".0f"),
+        "Bus, MB a token": ("bus_bytes_per_token", 1e-6, ".0f"),
         "Stolen, s": ("stolen_seconds", 1, ".1f"),
     }
     print(f"| Arm | {' | '.join(columns)} | Decode in each run |\n|{'---|' * (len(columns) + 2)}")
     for arm, runs in results.runs.items():
         cells = [
-            format(results.median(arm, key) * scale, form) if key in runs[0] else ""
+            format(results.median(arm, key) * scale, form) if runs[0].get(key) is not None else ""
             for key, scale, form in columns.values()
         ]
         print(f"| {arm} | {' | '.join(cells)} | {', '.join(f'{r[DECODE]:.2f}' for r in runs)} |")
@@ -93,6 +104,9 @@ def print_ratios(results: Results) -> None:
     for arm in ["granite-Q4_K_M resident", "standin-Q4_K_M resident", "qwen 2048"]:
         for phase, key in [("Decode", DECODE), ("Prefill", PREFILL)]:
             rows[f"{phase}, {arm}, to llama.cpp"] = partial(ratio, arm, f"llama.cpp {arm}", key)
+    for arm in ["cuda 4GiB 2048", "vulkan 4GiB 2048"]:
+        rows[f"Decode, {arm}, to the disk's limit"] = partial(results.disk_share, arm, DECODE)
+        rows[f"Prefill, {arm}, to the disk's limit"] = partial(results.disk_share, arm, PREFILL)
     print("\n| Figure | Measured |\n|---|---|")
     for name, figure in rows.items():
         with contextlib.suppress(KeyError):  # an arm that has not run

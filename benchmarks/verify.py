@@ -2,18 +2,21 @@
 """Check the full-size stand-in against its f32 reference, under a hard cap of 2 GiB (Linux, root).
 
     verify.py gguf MODEL.gguf    runs it in place
+    verify.py uncapped MODEL     runs it in place, where there are no control groups
     verify.py mlx MODEL_DIR      pulls it from a hub on this machine, as `standin`, and runs that
 
 Anything after these goes to `siskin score`.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -64,6 +67,12 @@ def capped(mib: int, command: list[str], cold: Path | None = None) -> tuple[str,
     return done.stdout, json.loads(done.stderr.splitlines()[-1])
 
 
+def uncapped(command: list[str]) -> tuple[str, str]:
+    """Return a command's output, and a digest that runs with equal results share."""
+    output = subprocess.check_output(command)
+    return output.decode(), f"SHA-256 {hashlib.sha256(output).hexdigest()[:16]}"
+
+
 def pull(folder: Path) -> dict[str, float]:
     with ThreadingHTTPServer(("127.0.0.1", 0), partial(Hub, folder)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -73,14 +82,12 @@ def pull(folder: Path) -> dict[str, float]:
     return usage
 
 
-def matches(model: str, cold: Path | None, flags: list[str]) -> bool:
+def matches(model: str, run: Callable[[list[str]], tuple[str, object]], flags: list[str]) -> bool:
     reference = json.loads((HERE / "standin-reference.json").read_text())
     with tempfile.NamedTemporaryFile("w") as tokens:
         print(reference["tokens"], file=tokens, flush=True)
-        limits = ["--memory", "2GiB", "--context", "4096"]
-        output, usage = capped(
-            2048, [SISKIN, "score", model, "--tokens", tokens.name, *limits, *flags], cold
-        )
+        limits = ["--context", "4096", *([] if "--memory" in flags else ["--memory", "2GiB"])]
+        output, usage = run([SISKIN, "score", model, "--tokens", tokens.name, *limits, *flags])
     score = json.loads(output)
     errors = [abs(a - b) for a, b in zip(score["logprobs"], reference["logprobs"], strict=True)]
     same = [a == b for a, b in zip(score["top"], reference["top"], strict=True)]
@@ -95,11 +102,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("format", choices=["gguf", "mlx"])
+    parser.add_argument("format", choices=["gguf", "uncapped", "mlx"])
     parser.add_argument("model", type=Path)
     arguments, others = parser.parse_known_args()
+    if arguments.format == "uncapped":
+        sys.exit(not matches(str(arguments.model), uncapped, others))
     if arguments.format == "gguf":
-        sys.exit(not matches(str(arguments.model), arguments.model, others))
+        cold = partial(capped, 2048, cold=arguments.model)
+        sys.exit(not matches(str(arguments.model), cold, others))
     pulled = pull(arguments.model)
     print(f"pull: {pulled}")
-    sys.exit(not matches("standin", None, others) or pulled["peak_with_page_cache_mib"] >= PULL_MIB)
+    agrees = matches("standin", partial(capped, 2048), others)
+    sys.exit(not agrees or pulled["peak_with_page_cache_mib"] >= PULL_MIB)

@@ -1,7 +1,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use siskin_engine::{Backend, ExpertWork, Footprint, LOGIT_ROWS, Phase, Result, Step};
+use siskin_engine::{
+    Backend, Choice, ExpertWork, Footprint, LOGIT_ROWS, Phase, Purpose, Result, Step, choose,
+};
 use siskin_model::{Frame, Mixer, Slab, Spec};
 use siskin_pager::{Extent, HostSlot, host_bytes};
 
@@ -92,7 +94,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn slots(&mut self, sizes: &[usize], _required: usize) -> Result<Vec<HostSlot>> {
+    fn slots(&mut self, sizes: &[usize], _: Purpose) -> Result<Vec<HostSlot>> {
         Ok(HostSlot::row(sizes)?)
     }
 
@@ -162,12 +164,13 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn route(&mut self, layer: usize, slot: &HostSlot) -> Result<&[f32]> {
+    fn route(&mut self, layer: usize, slot: &HostSlot) -> Result<Vec<Choice>> {
         let Self { machine, scratch: Scratch { stream, input, router: logits, .. }, .. } = self;
         let (router, rows) = (&self.spec.experts(layer).router, &self.counting[..self.rows]);
         input.fill_normed(machine, stream, rows, router.norm);
         multiply(machine, input, [Product::new(&router.matrix, slot, rows, logits)]);
-        Ok(&logits[..rows.len() * router.matrix.rows])
+        let scales = router.expert_scales.map(|scales| &machine.vectors[scales.0][..]);
+        Ok(choose(router, scales, &logits[..rows.len() * router.matrix.rows]))
     }
 
     fn dense(&mut self, layer: usize, slot: &HostSlot) -> Result<()> {

@@ -11,21 +11,28 @@
 use siskin_model::Slab;
 use siskin_pager::{Extent, Slot};
 
-use crate::{Result, Step};
+use crate::{Choice, Result, Step};
 
 /// The most rows whose logits exist at once.
 pub const LOGIT_ROWS: usize = 8;
+/// The most rows of a step whose experts' outputs are all held at once.
+pub const SMALL_STEP: usize = 16;
 
 /// The expert outputs that a back end holds between two calls to [`Backend::fold`]: enough for
 /// any one expert of a large step, and for all the experts of a small one.
 pub fn staged_rows(capacity: usize, top: usize) -> usize {
-    capacity.max(top * capacity.min(16))
+    capacity.max(top * capacity.min(SMALL_STEP))
 }
 
 /// What a back end will take from the budget, known before it takes anything.
 pub trait Footprint {
-    /// Threads, drivers and the like.
+    /// The host's memory for threads, drivers and the like.
     fn overhead_bytes(&self) -> u64;
+
+    /// What a card loses by rounding allocations up.
+    fn slack_bytes(&self) -> u64 {
+        0
+    }
 
     fn slot_bytes(&self, unit: &[Extent]) -> usize;
 
@@ -41,6 +48,17 @@ pub trait Footprint {
     /// Whether slots, caches and scratch take memory only while in use, so that the engine can
     /// move it between them.
     fn is_elastic(&self) -> bool;
+}
+
+/// What slots are for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Each keeps its unit for as long as a step runs.
+    Fixed,
+    /// Units come and go.
+    Paged,
+    /// Host memory, from which a card's paged slots are filled.
+    Backing,
 }
 
 /// One expert, and the rows routed to it.
@@ -59,8 +77,8 @@ pub trait Backend: Footprint + Send {
     /// Takes the model's small tensors, and the largest capacity that a step will have.
     fn prepare(&mut self, vectors: Vec<Vec<f32>>, capacity: usize) -> Result<()>;
 
-    /// Makes a slot of each size, or of the first `required` and as many more as fit.
-    fn slots(&mut self, sizes: &[usize], required: usize) -> Result<Vec<Self::Slot>>;
+    /// Makes a slot of each size, side by side as far as the device allows.
+    fn slots(&mut self, sizes: &[usize], purpose: Purpose) -> Result<Vec<Self::Slot>>;
 
     fn cache(&mut self, context: usize) -> Result<Self::Cache>;
 
@@ -78,9 +96,20 @@ pub trait Backend: Footprint + Send {
         caches: &mut [Self::Cache],
     ) -> Result<()>;
 
-    /// Returns each row's router logits, unscaled. No other call of a layer waits for the device.
+    /// Returns each row's experts in turn. No other call of a layer waits for the device.
     /// It comes after the layer's mixer, and may come before it too, for a guess.
-    fn route(&mut self, layer: usize, slot: &Self::Slot) -> Result<&[f32]>;
+    fn route(&mut self, layer: usize, slot: &Self::Slot) -> Result<Vec<Choice>>;
+
+    /// Does all from [`route`](Self::route) to [`fold`](Self::fold) without a wait, and tells
+    /// whether it could. The layer's experts are in a row of fixed slots, in order.
+    fn route_and_run(
+        &mut self,
+        _layer: usize,
+        _router: &Self::Slot,
+        _first_and_last: [&Self::Slot; 2],
+    ) -> Result<bool> {
+        Ok(false)
+    }
 
     fn dense(&mut self, layer: usize, slot: &Self::Slot) -> Result<()>;
 

@@ -1,8 +1,7 @@
-use std::sync::Arc;
 use std::time::Instant;
 
 use siskin_model::UnitId;
-use siskin_pager::{Pool, Readers, Slot, Traffic};
+use siskin_pager::{Pool, Slot, Traffic};
 
 use crate::{Breakdown, Plan, Result};
 
@@ -20,12 +19,12 @@ pub struct DenseWeights<S> {
 }
 
 impl<S: Slot> DenseWeights<S> {
-    pub fn new(plan: &Plan, readers: &Arc<Readers<S>>, homes: Vec<S>, stream: Vec<S>) -> Self {
+    pub fn new(plan: &Plan, homes: Pool<S>, stream: Pool<S>) -> Self {
         Self {
-            homes: Pool::new(readers.clone(), homes),
+            homes,
             order: plan.dense.iter().map(|(unit, _)| unit.0).collect(),
             filled: 0,
-            stream: Pool::new(readers.clone(), stream),
+            stream,
             upcoming: Vec::new(),
             used: 0,
         }

@@ -4,14 +4,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use siskin_model::{LocalFolder, Mixer, Rope, Spec, Storage, UnitId};
-use siskin_pager::{Access, Checksums, Pool, Readers, Traffic};
+use siskin_pager::{Access, Checksums, Readers, Traffic};
 
-use crate::dense::DenseWeights;
 use crate::forward::Forward;
 use crate::lookahead::Lookahead;
 use crate::plan::extents;
 use crate::profile::Profiler;
 use crate::step::divided;
+use crate::weights::Weights;
 use crate::{Backend, Error, LOGIT_ROWS, Phase, Plan, Profile, Result, Segment, Step};
 
 const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
@@ -86,8 +86,8 @@ pub trait Runner: Send {
 
     fn access(&self) -> Access;
 
-    /// The bytes a second at which random experts arrive, or a dense model's layers. Empties the
-    /// experts' cache.
+    /// The bytes a second at which random experts arrive, or dense weights if no experts are
+    /// paged. Empties the experts' cache.
     fn disk_bandwidth(&mut self) -> Result<f64>;
 
     /// The bytes a second at which the device can merely read its weights.
@@ -133,38 +133,27 @@ impl<B: Backend> Engine<B> {
         let mut vectors = storage.read_vectors(folder)?;
         spec.adjustments.iter().for_each(|(id, adjustment)| adjustment.apply(&mut vectors[id.0]));
         let ropes = spec.ropes.iter().map(|rope| divided(rope, &vectors)).collect();
-        let scales = spec.layers.iter().map(|layer| layer.experts.as_ref()?.router.expert_scales);
-        let expert_scales = scales.map(|id| Some(vectors[id?.0].clone())).collect();
         backend.prepare(vectors, plan.chunk)?;
         let caches = (0..plan.sequences).map(|_| backend.cache(plan.context));
         let caches = caches.collect::<Result<_>>()?;
-
-        let (roomiest, tightest) = (plan.during(&backend, 0, 1), plan.prefilling(&backend));
-        let homes: Vec<_> =
-            plan.dense[..roomiest.resident_units].iter().map(|unit| unit.1).collect();
-        let homes = backend.slots(&homes, homes.len())?;
-        let stream = vec![plan.stream_slot_bytes; tightest.stream_slots];
-        let stream = backend.slots(&stream, stream.len())?;
-        let experts = vec![plan.expert_slot_bytes; roomiest.expert_slots];
-        let experts = backend.slots(&experts, plan.least_expert_slots)?;
 
         let paths: Vec<PathBuf> = storage.files.iter().map(|name| folder.0.join(name)).collect();
         let units = (0..storage.units.len()).map(|unit| extents(storage, UnitId(unit))).collect();
         let access = Access::choose(&paths, reading.access)?;
         let readers = Readers::start(&paths, units, access, reading.checksums)?;
-        let mut dense = DenseWeights::new(&plan, &readers, homes, stream);
-        dense.fill()?;
+        let Weights { dense, experts } = Weights::load(&spec, &plan, &mut backend, &readers)?;
         Ok(Self {
             access,
             forward: Forward {
                 lookahead: [Lookahead::new(reading.lookahead); 2],
                 profiler: Profiler::new(&spec, storage),
+                experts_are_fixed: plan.fixes_experts(&backend),
+                unseen_uses: 0,
                 spec,
                 backend,
                 caches,
                 dense,
-                experts: Pool::new(readers, experts),
-                expert_scales,
+                experts,
             },
             sequences: vec![Sequence::default(); plan.sequences],
             plan,
@@ -277,7 +266,9 @@ impl<B: Backend> Runner for Engine<B> {
     }
 
     fn statistics(&self) -> Statistics {
-        Statistics { experts: self.forward.experts.traffic(), dense: self.forward.dense.traffic() }
+        let Forward { experts, dense, unseen_uses, .. } = &self.forward;
+        let unseen = Traffic { uses: *unseen_uses, ..Traffic::default() };
+        Statistics { experts: experts.traffic() + unseen, dense: dense.traffic() }
     }
 
     fn take_profile(&mut self) -> Profile {
@@ -289,8 +280,8 @@ impl<B: Backend> Runner for Engine<B> {
     }
 
     fn disk_bandwidth(&mut self) -> Result<f64> {
-        let Forward { spec, experts, dense, .. } = &mut self.forward;
-        if self.plan.expert_count == 0 {
+        let Forward { spec, experts, dense, experts_are_fixed, .. } = &mut self.forward;
+        if self.plan.expert_count == 0 || *experts_are_fixed {
             return dense.bandwidth(DISK_SAMPLE_BYTES.div_ceil(self.plan.stream_slot_bytes));
         }
         let units = spec.mixtures().flat_map(|mixture| &mixture.units);

@@ -11,7 +11,7 @@ pub enum Error {
     #[error(
         "a budget of {} MiB is too small for this model with a context of {context} tokens. \
          It needs {} MiB at least: {} for the KV cache, {} for weights in use and {} for the \
-         rest. Use --memory {1}MiB or more{}.",
+         rest. Use {flag} {1}MiB or more{}.",
         budget >> 20,
         mebibytes(least.total()),
         mebibytes(least.kv),
@@ -19,7 +19,13 @@ pub enum Error {
         mebibytes(least.total()) - mebibytes(least.kv) - mebibytes(least.weights()),
         if *shorter_fits { ", or a shorter --context" } else { "" }
     )]
-    BudgetTooSmall { budget: u64, context: usize, least: Box<Breakdown>, shorter_fits: bool },
+    BudgetTooSmall {
+        flag: &'static str,
+        budget: u64,
+        context: usize,
+        least: Box<Breakdown>,
+        shorter_fits: bool,
+    },
     #[error(
         "a context of {context} tokens is outside this model's 1 to {limit}. Change --context."
     )]

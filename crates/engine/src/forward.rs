@@ -21,8 +21,10 @@ pub struct Forward<B: Backend> {
     pub caches: Vec<B::Cache>,
     pub dense: DenseWeights<B::Slot>,
     pub experts: Pool<B::Slot>,
-    /// By layer.
-    pub expert_scales: Vec<Option<Vec<f32>>>,
+    /// Whether every expert has a fixed slot.
+    pub experts_are_fixed: bool,
+    /// Uses of experts that the device chose by itself, and the pool never saw.
+    pub unseen_uses: u64,
     /// By phase.
     pub lookahead: [Lookahead; 2],
     pub profiler: Profiler,
@@ -69,7 +71,9 @@ impl<B: Backend> Forward<B> {
         self.lap(Block::Attention);
 
         let mut routing = None;
-        if let Some(experts) = &layer.experts {
+        if let Some(experts) = &layer.experts
+            && !self.leave_to_device(index, step)?
+        {
             let chosen = routing.insert(self.route(index)?);
             request(&mut self.experts, experts, chosen, step);
             self.lap(Block::Router);
@@ -106,8 +110,21 @@ impl<B: Backend> Forward<B> {
 
     fn route(&mut self, index: usize) -> Result<Routing> {
         let router = &self.spec.experts(index).router;
-        let logits = self.backend.route(index, self.dense.resident(router.unit))?;
-        Ok(Routing::new(router, self.expert_scales[index].as_deref(), logits))
+        let choices = self.backend.route(index, self.dense.resident(router.unit))?;
+        Ok(Routing::new(router.top, &choices))
+    }
+
+    /// With nothing to fetch, the host need not learn which experts a token chose.
+    fn leave_to_device(&mut self, index: usize, step: &Step) -> Result<bool> {
+        if !self.experts_are_fixed {
+            return Ok(false);
+        }
+        let Experts { router, units, .. } = self.spec.experts(index);
+        let ends = [0, units.len() - 1]
+            .map(|expert| self.experts.resident(units[expert].0).expect("experts are fixed"));
+        let done = self.backend.route_and_run(index, self.dense.resident(router.unit), ends)?;
+        self.unseen_uses += u64::from(done) * (step.rows() * router.top) as u64;
+        Ok(done)
     }
 
     fn run_experts(&mut self, index: usize, routing: &Routing, step: &Step) -> Result<()> {

@@ -11,11 +11,13 @@ mod profile;
 mod routing;
 mod sampler;
 mod step;
+mod weights;
 
-pub use backend::{Backend, ExpertWork, Footprint, LOGIT_ROWS, staged_rows};
+pub use backend::{Backend, ExpertWork, Footprint, LOGIT_ROWS, Purpose, SMALL_STEP, staged_rows};
 pub use engine::{Engine, Feed, Reading, Runner, Statistics};
 pub use error::{Error, Result};
 pub use plan::{Breakdown, Plan, Request};
 pub use profile::{Block, LayerProfile, Profile};
+pub use routing::{Choice, choose};
 pub use sampler::{Sampler, Sampling, log_sum_exp, most_likely};
 pub use step::{Phase, Segment, Step};

@@ -9,6 +9,8 @@ use crate::{Error, Footprint, LOGIT_ROWS, Result};
 /// The program's code and stacks, the model's tables, and the heap's slack.
 const PROGRAM_BYTES: u64 = 28 << 20;
 const DEFAULT_CONTEXT: usize = 4096;
+/// A card takes its whole KV cache at once, so its default context stops here.
+const LONGEST_CARD_CONTEXT: usize = 32768;
 /// Prefill chunks are powers of two in this range. Each may read every expert once.
 const CHUNKS: [usize; 2] = [64, 4096];
 /// Dense units in flight when they are streamed: this layer's two, and the next layer's first.
@@ -17,6 +19,8 @@ const STREAM_SLOTS: usize = 3;
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub budget: u64,
+    /// A second budget, for a device that has memory of its own.
+    pub card_budget: Option<u64>,
     /// By default 4,096 tokens, or more if that costs little.
     pub context: Option<usize>,
     /// The sequences that can be open at once, each with a whole context.
@@ -56,7 +60,10 @@ impl Breakdown {
 
 #[derive(Clone, Debug)]
 pub struct Plan {
+    /// For the memory that the device computes from.
     pub budget: u64,
+    /// The host's, if that memory is a card's.
+    pub host_budget: Option<u64>,
     pub context: usize,
     pub sequences: usize,
     /// The most rows in a step.
@@ -66,7 +73,7 @@ pub struct Plan {
     /// Dense units with their slots' sizes. The last are the first to be streamed.
     pub(crate) dense: Vec<(UnitId, usize)>,
     pub(crate) stream_slot_bytes: usize,
-    pub(crate) least_expert_slots: usize,
+    least_expert_slots: usize,
     /// Routers come first in `dense`, and are never streamed.
     routers: usize,
     /// The units of `dense` that every token uses. The others are an embedding's.
@@ -89,18 +96,8 @@ impl Plan {
             return Err(Error::BadContext { context, limit: spec.max_context });
         }
         let mut plan = Self::smallest(spec, storage, device, request, context);
-        let least = plan.least(device);
-        if least.total() + page_table_bytes(plan.budget) > plan.budget {
-            let shorter = Self { context: 1, ..plan.clone() }.least(device);
-            return Err(Error::BudgetTooSmall {
-                budget: plan.budget,
-                context,
-                least: Box::new(with_page_tables(least)),
-                shorter_fits: with_page_tables(shorter).total() <= plan.budget,
-            });
-        }
-        // A device that takes its whole KV cache at once would pay for a context never used.
-        if request.context.is_none() && device.is_elastic() {
+        plan.check(device)?;
+        if request.context.is_none() {
             plan.grow_context(spec.max_context, device);
         }
         plan.grow_chunk(device);
@@ -126,7 +123,8 @@ impl Plan {
         let rotations: usize = spec.ropes.iter().map(|rope| rope.pairs() * 8).sum();
         let top = spec.top();
         Self {
-            budget: request.budget,
+            budget: request.card_budget.unwrap_or(request.budget),
+            host_budget: request.card_budget.and(Some(request.budget)),
             context,
             sequences: request.sequences,
             chunk: CHUNKS[0],
@@ -143,20 +141,52 @@ impl Plan {
                 + 2 * storage.vector_bytes()
                 + logits as u64,
             text_bytes: request.text_bytes,
-            row_bytes: (rotations + 32 * top) as u64,
+            row_bytes: (rotations + 64 * top) as u64,
+        }
+    }
+
+    fn check(&self, device: &dyn Footprint) -> Result<()> {
+        let refuse = |flag, budget, least, shorter_fits| {
+            let (context, least) = (self.context, Box::new(least));
+            Err(Error::BudgetTooSmall { flag, budget, context, least, shorter_fits })
+        };
+        if let Some(budget) = self.host_budget
+            && !fits_host(self.host_parts(self.chunk), budget)
+        {
+            return refuse(
+                "--memory",
+                budget,
+                with_page_tables(self.host_parts(self.chunk)),
+                false,
+            );
+        }
+        let (least, on_card) = (self.least(device), self.host_budget.is_some());
+        if if on_card { least.total() <= self.budget } else { fits_host(least, self.budget) } {
+            return Ok(());
+        }
+        let shorter_fits = Self { context: 1, ..self.clone() }.least_budget(device) <= self.budget;
+        match on_card {
+            true => refuse("--gpu-memory", self.budget, least, shorter_fits),
+            false => refuse("--memory", self.budget, with_page_tables(least), shorter_fits),
         }
     }
 
     /// Doubles the context while that takes at most a quarter of the memory for experts, or
-    /// memory that they have no use for.
-    fn grow_context(&mut self, limit: usize, device: &dyn Footprint) {
+    /// memory that they have no use for. A device that takes its whole KV cache at once would pay
+    /// for a context never used: a card gets only spare memory, and any other none.
+    fn grow_context(&mut self, longest: usize, device: &dyn Footprint) {
+        let (limit, kept_quarters) = match self.host_budget {
+            _ if device.is_elastic() => (longest, 3),
+            Some(_) => (longest.min(LONGEST_CARD_CONTEXT), 4),
+            None => return,
+        };
         let first = self.decoding(device);
         while self.context < limit {
             let longer = Self { context: limit.min(2 * self.context), ..self.clone() };
             let with = longer.divide(device, longer.kv_bytes(device), self.chunk);
             if with.total() > self.budget
                 || with.resident_units < self.busy
-                || 4 * with.expert_slots < 3 * first.expert_slots
+                || 4 * with.expert_slots < kept_quarters * first.expert_slots
             {
                 return;
             }
@@ -173,6 +203,8 @@ impl Plan {
             if chunk > device.max_capacity()
                 || with.total() > self.budget
                 || with.scratch > self.budget / share
+                || self.host_budget.is_some_and(|it| !fits_host(self.host_parts(chunk), it))
+                || self.fixes_experts(device) && with.expert_slots < self.expert_count
             {
                 return;
             }
@@ -192,7 +224,43 @@ impl Plan {
 
     /// The least budget that runs this context.
     pub fn least_budget(&self, device: &dyn Footprint) -> u64 {
-        with_page_tables(Self { chunk: CHUNKS[0], ..self.clone() }.least(device)).total()
+        let least = Self { chunk: CHUNKS[0], ..self.clone() }.least(device);
+        match self.host_budget {
+            Some(_) => least.total().next_multiple_of(1 << 20),
+            None => with_page_tables(least).total(),
+        }
+    }
+
+    /// The least that the host needs beside a card.
+    pub fn least_host_budget(&self) -> u64 {
+        with_page_tables(self.host_parts(CHUNKS[0])).total()
+    }
+
+    /// The division of the host's budget, if there is a card. Its slots back the card's: first
+    /// for the dense weights that are streamed, and then for experts.
+    pub fn behind_card(&self, device: &dyn Footprint) -> Option<Breakdown> {
+        let (budget, card) = (self.host_budget?, self.decoding(device));
+        let mut parts = self.host_parts(self.chunk);
+        parts.program += page_table_bytes(budget);
+        let slots = |parts: &Breakdown, bytes: usize, wanted: usize| {
+            let count = wanted.min((budget - parts.total()) as usize / bytes.max(1));
+            (count, (count * bytes) as u64)
+        };
+        // A token needs one slab of an embedding, so streaming only those comes after experts.
+        let streamed = self.dense.len() - card.resident_units;
+        let wanted = if card.resident_units < self.busy { streamed } else { 0 };
+        (parts.stream_slots, parts.stream) = slots(&parts, self.stream_slot_bytes, wanted);
+        let wanted = if self.fixes_experts(device) { 0 } else { self.expert_count };
+        (parts.expert_slots, parts.experts) = slots(&parts, self.expert_slot_bytes, wanted);
+        if card.resident_units >= self.busy {
+            (parts.stream_slots, parts.stream) = slots(&parts, self.stream_slot_bytes, streamed);
+        }
+        Some(parts)
+    }
+
+    /// Whether every expert is read at the start, into a slot that it keeps.
+    pub(crate) fn fixes_experts(&self, device: &dyn Footprint) -> bool {
+        !device.is_elastic() && self.decoding(device).expert_slots == self.expert_count
     }
 
     /// The dense weights that this division reads again for every token.
@@ -215,11 +283,16 @@ impl Plan {
     /// Keeps the dense weights first, since each of their bytes is used for every token, and
     /// gives the rest to experts. Exceeds the budget if even the least does not fit.
     fn divide(&self, device: &dyn Footprint, kv: u64, capacity: usize) -> Breakdown {
+        let mut host = Breakdown::default();
+        if self.host_budget.is_none() {
+            host = self.host_parts(capacity);
+            host.program += page_table_bytes(self.budget);
+        }
         let mut parts = Breakdown {
-            program: self.program_bytes + page_table_bytes(self.budget),
-            text: self.text_bytes,
+            program: host.program + device.slack_bytes(),
+            text: host.text,
             kv,
-            scratch: device.scratch_bytes(capacity) + capacity as u64 * self.row_bytes,
+            scratch: host.scratch + device.scratch_bytes(capacity),
             resident_units: self.dense.len(),
             dense: self.bytes_of(self.dense.len()),
             experts: (self.least_expert_slots * self.expert_slot_bytes) as u64,
@@ -247,6 +320,13 @@ impl Plan {
         parts
     }
 
+    /// What stays with the host, whatever the device.
+    fn host_parts(&self, capacity: usize) -> Breakdown {
+        let (program, text) = (self.program_bytes, self.text_bytes);
+        let scratch = capacity as u64 * self.row_bytes;
+        Breakdown { program, text, scratch, ..Breakdown::default() }
+    }
+
     fn kv_bytes(&self, device: &dyn Footprint) -> u64 {
         self.sequences as u64 * device.cache_bytes(self.context)
     }
@@ -259,6 +339,10 @@ impl Plan {
 /// The kernel charges a process eight bytes for each page that it maps.
 fn page_table_bytes(budget: u64) -> u64 {
     budget / 512
+}
+
+fn fits_host(parts: Breakdown, budget: u64) -> bool {
+    parts.total() + page_table_bytes(budget) <= budget
 }
 
 /// Adds the page tables of the budget, in whole MiB, that just holds these parts.

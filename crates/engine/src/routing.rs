@@ -2,6 +2,28 @@ use std::ops::Range;
 
 use siskin_model::Router;
 
+/// An expert, and its weight in a row's sum.
+#[derive(Clone, Copy, Debug)]
+pub struct Choice {
+    pub expert: usize,
+    pub share: f32,
+}
+
+/// Turns a router's unscaled logits into the choices of each row in turn.
+pub fn choose(router: &Router, expert_scales: Option<&[f32]>, logits: &[f32]) -> Vec<Choice> {
+    let mut choices = Vec::with_capacity(logits.len() / router.matrix.rows * router.top);
+    for logits in logits.chunks_exact(router.matrix.rows) {
+        let chosen = largest(logits, router.top);
+        let weight = |expert: usize| ((logits[expert] - logits[chosen[0]]) * router.scale).exp();
+        let total: f32 = chosen.iter().map(|&expert| weight(expert)).sum();
+        choices.extend(chosen.iter().map(|&expert| {
+            let scale = expert_scales.map_or(1.0, |scales| scales[expert]);
+            Choice { expert, share: weight(expert) / total * scale }
+        }));
+    }
+    choices
+}
+
 /// The experts that a step's rows chose in one layer, in ascending order.
 ///
 /// Every row's experts are summed in this order, whenever they arrive from the disk.
@@ -20,18 +42,11 @@ pub struct Group {
 }
 
 impl Routing {
-    pub fn new(router: &Router, expert_scales: Option<&[f32]>, logits: &[f32]) -> Self {
-        let mut choices = Vec::with_capacity(logits.len() / router.matrix.rows * router.top);
-        for (row, logits) in logits.chunks_exact(router.matrix.rows).enumerate() {
-            let chosen = largest(logits, router.top);
-            let weight =
-                |expert: usize| ((logits[expert] - logits[chosen[0]]) * router.scale).exp();
-            let total: f32 = chosen.iter().map(|&expert| weight(expert)).sum();
-            choices.extend(chosen.iter().map(|&expert| {
-                let scale = expert_scales.map_or(1.0, |scales| scales[expert]);
-                (expert, row as u32, weight(expert) / total * scale)
-            }));
-        }
+    /// Takes `top` choices for each row.
+    pub fn new(top: usize, choices: &[Choice]) -> Self {
+        let numbered = choices.iter().enumerate();
+        let mut choices =
+            Vec::from_iter(numbered.map(|(at, it)| (it.expert, (at / top) as u32, it.share)));
         choices.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
 
         let mut end = 0;

@@ -23,16 +23,46 @@ fn encode(float: Float, value: f32) -> Vec<u8> {
 
 /// Planes with every code and scales of both signs, each after `offset` bytes of NaN.
 pub fn random_planes(matrix: &Matrix, offset: usize) -> [Vec<u8>; 3] {
-    let mut random = fastrand::Rng::with_seed(matrix.columns as u64);
+    planes(matrix, offset, matrix.columns as u64, 1.0)
+}
+
+/// The same, with weights around zero, of the size that keeps a product as large as its input.
+pub fn lifelike_planes(matrix: &Matrix, seed: u64) -> [Vec<u8>; 3] {
+    let centred = |matrix: &Matrix, size| {
+        let mut planes = planes(matrix, 0, seed, size);
+        if let Format::Affine { bits, scales, .. } = matrix.format {
+            let middle = ((1 << bits) - 1) as f32 / 2.0;
+            let groups = 0..planes[1].len() / scales.bytes();
+            let biases = Vec::from_iter(groups.map(|at| -middle * scales.get(&planes[1], at)));
+            planes[2] = encoded(scales, &biases);
+        }
+        planes
+    };
+    let mut values = vec![0.0; 4096];
+    let sample = centred(&Matrix { rows: 1, columns: values.len(), ..*matrix }, 1.0);
+    matrix.format.decode_row(sample.each_ref().map(Vec::as_slice), 0, &mut values);
+    let mean_square = values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32;
+    centred(matrix, (mean_square * matrix.columns as f32).sqrt().recip())
+}
+
+/// A little-endian array.
+pub fn encoded(float: Float, values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|&value| encode(float, value)).collect()
+}
+
+fn planes(matrix: &Matrix, offset: usize, seed: u64, size: f32) -> [Vec<u8>; 3] {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let exponent =
+        |random: &mut fastrand::Rng| random.u8(124..130).wrapping_add_signed(size.log2() as i8);
     let mut planes = [(); 3].map(|()| vec![0xff; offset]);
     let row_bytes = matrix.format.row_bytes(matrix.format.block());
     for _ in 0..matrix.rows * matrix.columns / matrix.format.block() {
-        let [first, second] = [(); 2].map(|()| random.f32() - 0.5);
+        let [first, second] = [(); 2].map(|()| size * (random.f32() - 0.5));
         let mut codes = vec![0; row_bytes[0]];
         random.fill(&mut codes);
         match matrix.format {
             Format::Float(float) | Format::Transposed(float) => codes = encode(float, first),
-            Format::Ggml(Ggml::MXFP4) => codes[0] = random.u8(124..130),
+            Format::Ggml(Ggml::MXFP4) => codes[0] = exponent(&mut random),
             Format::Ggml(kind) => {
                 for (&place, value) in float_places(kind).iter().zip([first, 8.0 * second]) {
                     codes[place..place + 2].copy_from_slice(&encode(Float::F16, value));
@@ -42,7 +72,7 @@ pub fn random_planes(matrix: &Matrix, offset: usize) -> [Vec<u8>; 3] {
                 planes[1].extend(encode(scales, first));
                 planes[2].extend(encode(scales, 8.0 * second));
             }
-            Format::Mxfp4 => planes[1].push(random.u8(124..130)),
+            Format::Mxfp4 => planes[1].push(exponent(&mut random)),
         }
         planes[0].extend(codes);
     }
@@ -81,8 +111,17 @@ pub fn formats() -> Vec<Format> {
 
 /// Says that a test did not run. With `SISKIN_TEST_ALL` set, as in CI, that is a failure.
 pub fn skip(reason: &str) {
+    assert!(std::env::var_os("SISKIN_TEST_ALL").is_none(), "this test cannot run: {reason}");
+    say_skipped(reason);
+}
+
+/// The same for a test of CUDA, which may skip even in CI.
+pub fn skip_without_card() {
+    say_skipped("there is no NVIDIA card");
+}
+
+fn say_skipped(reason: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    assert!(std::env::var_os("SISKIN_TEST_ALL").is_none(), "{test} cannot run: {reason}");
     // Written past the harness, which hides what a passing test prints.
     let _ = writeln!(std::io::stderr(), "skipped {test}: {reason}");
 }

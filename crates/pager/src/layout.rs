@@ -12,9 +12,9 @@ pub struct Extent {
 }
 
 /// The aligned reads that cover some extents, and where each extent lands in memory.
-pub(crate) struct Layout {
+pub struct Layout {
     /// These land one after another. Each starts on a sector, and may end inside one.
-    pub reads: Vec<Extent>,
+    pub(crate) reads: Vec<Extent>,
     pub pieces: Vec<Range<usize>>,
     pub bytes: usize,
 }

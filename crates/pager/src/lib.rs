@@ -16,12 +16,13 @@ mod readers;
 #[cfg_attr(not(target_os = "linux"), path = "room/separate.rs")]
 mod room;
 mod slot;
+mod tier;
 mod traffic;
 
 pub use access::Access;
 pub use checksums::{Checksums, Span};
 pub use file::forget_cached;
-pub use layout::{Extent, host_bytes};
+pub use layout::{Extent, Layout, host_bytes};
 pub use pages::Pages;
 pub use pool::Pool;
 pub use reader::Reader;

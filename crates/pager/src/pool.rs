@@ -4,22 +4,18 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
 use crate::readers::{Cause, Done, Job};
+use crate::tier::Tier;
 use crate::{Error, Readers, Result, Slot, Traffic};
 
 /// Reads that may be ahead of their use. More would only flush the cache during a prefill.
 const READ_AHEAD: usize = 32;
 
-struct Entry<S> {
-    /// Away while a read thread fills it.
-    slot: Option<S>,
-    unit: Option<usize>,
-}
-
 #[derive(Clone, Copy, Default)]
 struct Unit {
-    entry: Option<usize>,
     heat: f32,
     claim: Claim,
+    /// Whether it has been used again since it came into its slot, and so is likely to stay.
+    settled: bool,
 }
 
 /// A unit's part in the current request, from the easiest to evict to the hardest.
@@ -39,10 +35,14 @@ enum Claim {
 ///
 /// The pool serves one request at a time. Units are leased strictly in the request's order, so
 /// a request of any length completes with a single slot.
+///
+/// A card's slots may have a backing of slots in host memory. Reads pass through those and stay
+/// there, so that a unit that the card has evicted comes back without the disk.
 pub struct Pool<S> {
     readers: Arc<Readers<S>>,
-    entries: Vec<Entry<S>>,
-    /// Entries from here on hold no memory.
+    slots: Tier<S>,
+    backing: Tier<S>,
+    /// Slots from here on hold no memory.
     active: usize,
     units: Vec<Unit>,
     request: Vec<usize>,
@@ -60,11 +60,17 @@ pub struct Pool<S> {
 
 impl<S: Slot> Pool<S> {
     pub fn new(readers: Arc<Readers<S>>, slots: Vec<S>) -> Self {
+        Self::backed(readers, slots, Vec::new())
+    }
+
+    pub fn backed(readers: Arc<Readers<S>>, slots: Vec<S>, backing: Vec<S>) -> Self {
+        let units = readers.unit_count();
         Self {
-            units: vec![Unit::default(); readers.unit_count()],
+            units: vec![Unit::default(); units],
             readers,
             active: slots.len(),
-            entries: slots.into_iter().map(|slot| Entry { slot: Some(slot), unit: None }).collect(),
+            slots: Tier::new(slots, units),
+            backing: Tier::new(backing, units),
             request: Vec::new(),
             requested: Instant::now(),
             guessing: false,
@@ -88,13 +94,13 @@ impl<S: Slot> Pool<S> {
     /// Uses `size` slots at most, and gives back the memory of the others. Ends the request.
     pub fn resize(&mut self, size: usize) {
         self.abandon();
-        let size = size.min(self.entries.len());
+        let size = size.min(self.slots.len());
         if size < self.active {
             self.settle();
         }
         for index in size..self.active {
-            self.vacate(index);
-            self.entries[index].slot.iter_mut().for_each(S::release);
+            self.slots.vacate(index);
+            self.slots.slot_mut(index).into_iter().for_each(S::release);
         }
         self.active = size;
     }
@@ -126,7 +132,7 @@ impl<S: Slot> Pool<S> {
         self.claim(units);
         self.guessing = true;
         let (held, absent): (Vec<_>, Vec<_>) =
-            self.request.iter().partition(|&&unit| self.units[unit].entry.is_some());
+            self.request.iter().partition(|&&unit| self.slots.has(unit) || self.backing.has(unit));
         let room = (self.active / 2).saturating_sub(held.len()).min(READ_AHEAD);
         for unit in absent.into_iter().take(room) {
             let Some(index) = self.victim(Claim::None) else { return };
@@ -164,12 +170,12 @@ impl<S: Slot> Pool<S> {
 
     /// A unit that is in a slot now.
     pub fn resident(&self, unit: usize) -> Option<&S> {
-        self.entries[self.units[unit].entry?].slot.as_ref()
+        self.slots.slot_of(unit)
     }
 
     /// Loads the first of these units, as many as there are slots. Empty slots fill in order.
     pub fn fill(&mut self, units: impl IntoIterator<Item = usize>) -> Result<()> {
-        self.read_all(units.into_iter().take(self.active))
+        self.read_all(units.into_iter().take(self.active.max(self.backing.len())))
     }
 
     /// Reads these distinct units with the queue kept full, and returns the bytes a second of the
@@ -177,7 +183,8 @@ impl<S: Slot> Pool<S> {
     pub fn bandwidth(&mut self, units: &[usize]) -> Result<f64> {
         self.resize(self.active.min(READ_AHEAD));
         self.settle();
-        (0..self.active).for_each(|index| self.vacate(index));
+        (0..self.active).for_each(|index| self.slots.vacate(index));
+        (0..self.backing.len()).for_each(|index| self.backing.vacate(index));
         let mut best = 0.0;
         for part in units.chunks(units.len().div_ceil(4)) {
             let (start, before) = (Instant::now(), self.traffic);
@@ -208,16 +215,16 @@ impl<S: Slot> Pool<S> {
 
     fn admit(&mut self) {
         while let Some(&unit) = self.request.get(self.admitted) {
-            let missed = self.units[unit].entry.is_none();
+            let missed = !self.slots.has(unit);
             if missed {
-                let stuck = self.leases == 0 && !self.is_reading();
+                let stuck = self.leases == 0 && !self.slots.is_reading();
                 let limit = if stuck { Claim::Guessed } else { Claim::None };
                 let victim = (self.reads_ahead < READ_AHEAD).then(|| self.victim(limit));
                 let Some(index) = victim.flatten() else { return };
-                self.start_read(unit, index, Cause::Demand);
+                self.fetch(unit, index);
             }
             self.traffic.uses += 1;
-            self.traffic.misses += u64::from(missed);
+            self.units[unit].settled = !missed;
             self.units[unit].claim = Claim::Leased { missed };
             self.reads_ahead += usize::from(missed);
             self.leases += 1;
@@ -226,43 +233,56 @@ impl<S: Slot> Pool<S> {
     }
 
     fn victim(&self, limit: Claim) -> Option<usize> {
-        let cost = |(index, entry): (usize, &Entry<S>)| {
-            let unit = entry.unit.map(|unit| self.units[unit]);
+        self.slots.victim(self.active, |unit| {
+            let Unit { claim, heat, .. } = self.units[unit];
             // The bits of a positive float sort as the float does.
-            let cost = unit.map(|unit| (unit.claim, unit.heat.to_bits()));
-            (entry.slot.is_some() && unit.is_none_or(|unit| unit.claim <= limit))
-                .then_some((cost, index))
+            (claim <= limit).then_some((claim, heat.to_bits()))
+        })
+    }
+
+    /// A backing that cannot hold everything first drops what the card looks set to keep.
+    fn backing_victim(&self) -> Option<usize> {
+        self.backing.victim(self.backing.len(), |unit| {
+            let Unit { claim, heat, settled } = self.units[unit];
+            let needed = !(settled && self.slots.has(unit));
+            Some((needed, claim, heat.to_bits()))
+        })
+    }
+
+    fn fetch(&mut self, unit: usize, index: usize) {
+        let Some(source) = self.backing.slot_of(unit) else {
+            self.traffic.misses += 1;
+            return self.start_read(unit, index, Cause::Demand);
         };
-        self.entries[..self.active]
-            .iter()
-            .enumerate()
-            .filter_map(cost)
-            .min()
-            .map(|(_, index)| index)
+        let mut slot = self.slots.lend(index, unit);
+        slot.copy_from(source);
+        self.slots.take_back(index, slot, true);
+        self.traffic.copied_bytes += self.readers.unit_bytes(unit);
     }
 
     fn start_read(&mut self, unit: usize, index: usize, cause: Cause) {
-        self.vacate(index);
-        self.entries[index].unit = Some(unit);
-        self.units[unit].entry = Some(index);
-        let slot = self.entries[index].slot.take().expect("a victim is not being read into");
-        self.readers.submit(Job { unit, slot, index, cause }, self.replies.0.clone());
+        let slot = self.slots.lend(index, unit);
+        let via = self.backing_victim().map(|index| (index, self.backing.lend(index, unit)));
+        self.readers.submit(Job { unit, slot, index, via, cause }, self.replies.0.clone());
     }
 
-    fn is_reading(&self) -> bool {
-        self.entries.iter().any(|entry| entry.slot.is_none())
+    fn take_back(&mut self, Job { slot, index, via, .. }: Job<S>, filled: bool) {
+        self.slots.take_back(index, slot, filled);
+        if let Some((index, slot)) = via {
+            self.backing.take_back(index, slot, filled);
+        }
     }
 
     /// Waits for the reads of requests that have ended.
     fn settle(&mut self) {
-        while self.is_reading() {
+        while self.slots.is_reading() {
             // A read that failed leaves its slot empty, and nobody needs it.
             let _ = self.await_read();
         }
     }
 
     fn await_read(&mut self) -> Result<()> {
-        assert!(self.is_reading(), "no read to wait for");
+        assert!(self.slots.is_reading(), "no read to wait for");
         let start = Instant::now();
         let done = self.replies.1.recv().expect("the pool holds a sender");
         self.traffic.stalled += start.elapsed();
@@ -270,8 +290,8 @@ impl<S: Slot> Pool<S> {
     }
 
     fn receive(&mut self, Done { job, time, outcome }: Done<S>) -> Result<()> {
-        let Job { unit, slot, index, cause } = job;
-        self.entries[index].slot = Some(slot);
+        let Job { unit, cause, .. } = job;
+        self.take_back(job, outcome.is_ok());
         let (claim, bytes) = (self.units[unit].claim, self.readers.unit_bytes(unit));
         self.traffic.read_bytes += bytes;
         let asked = self.requested.clamp(time.start, time.end);
@@ -287,16 +307,7 @@ impl<S: Slot> Pool<S> {
                 self.traffic.gained += asked - time.start;
             }
         }
-        if outcome.is_err() {
-            self.vacate(index);
-        }
         if claim > Claim::Guessed { outcome } else { Ok(()) }
-    }
-
-    fn vacate(&mut self, index: usize) {
-        if let Some(unit) = self.entries[index].unit.take() {
-            self.units[unit].entry = None;
-        }
     }
 
     fn end_lease(&mut self, position: usize) {
@@ -310,9 +321,8 @@ impl<S: Slot> Pool<S> {
 
     fn abandon(&mut self) {
         if std::mem::take(&mut self.guessing) {
-            for Job { slot, index, .. } in self.readers.withdraw_guesses() {
-                self.entries[index].slot = Some(slot);
-                self.vacate(index);
+            for job in self.readers.withdraw_guesses() {
+                self.take_back(job, false);
             }
         }
         (0..self.request.len()).for_each(|position| self.end_lease(position));

@@ -25,12 +25,7 @@ impl Reader {
     }
 
     /// Reads extents into memory as their layout says, and checks what was never read before.
-    pub(crate) fn read(
-        &self,
-        extents: &[Extent],
-        layout: &Layout,
-        memory: &mut [u8],
-    ) -> Result<()> {
+    pub fn read(&self, extents: &[Extent], layout: &Layout, memory: &mut [u8]) -> Result<()> {
         self.read_unchecked(layout, memory)?;
         let mut pieces = extents.iter().zip(&layout.pieces);
         pieces.try_for_each(|(&extent, place)| self.check(extent, &memory[place.clone()]))

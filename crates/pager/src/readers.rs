@@ -23,7 +23,18 @@ pub(crate) struct Job<S> {
     pub slot: S,
     /// Where the slot belongs in its pool.
     pub index: usize,
+    /// The backing slot that the read lands in first, and where that belongs.
+    pub via: Option<(usize, S)>,
     pub cause: Cause,
+}
+
+impl<S: Slot> Job<S> {
+    fn load(&mut self, unit: &[Extent], reader: &mut Reader) -> Result<()> {
+        match &mut self.via {
+            None => self.slot.load(unit, reader),
+            Some((_, via)) => via.load(unit, reader).map(|()| self.slot.copy_from(via)),
+        }
+    }
 }
 
 pub(crate) struct Done<S> {
@@ -127,7 +138,7 @@ impl<S: Slot> Shared<S> {
             };
             drop(queue);
             let start = Instant::now();
-            let outcome = job.slot.load(&self.units[job.unit], &mut reader);
+            let outcome = job.load(&self.units[job.unit], &mut reader);
             // The pool may be gone, and then nobody needs the slot.
             let _ = reply.send(Done { job, time: start..Instant::now(), outcome });
             queue = self.lock();

@@ -12,6 +12,11 @@ pub trait Slot: Send + 'static {
 
     /// Gives the memory back until the next load, if this kind of slot can.
     fn release(&mut self);
+
+    /// Takes the contents of one of its pool's backing slots. A device may finish that later.
+    fn copy_from(&mut self, _source: &Self) {
+        unreachable!("slots of this kind have no backing");
+    }
 }
 
 /// A slot that reads land in directly. It takes no memory until its first load.

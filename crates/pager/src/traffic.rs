@@ -10,6 +10,8 @@ pub struct Traffic {
     pub read_bytes: u64,
     /// The part of those that was read on a wrong guess.
     pub wasted_bytes: u64,
+    /// What came from backing slots, without a read.
+    pub copied_bytes: u64,
     /// Time spent waiting for a read with nothing else to do.
     pub stalled: Duration,
     /// How long right guesses had been reading when they were asked for.
@@ -35,6 +37,7 @@ macro_rules! by_field {
                     misses: self.misses.$method(other.misses),
                     read_bytes: self.read_bytes.$method(other.read_bytes),
                     wasted_bytes: self.wasted_bytes.$method(other.wasted_bytes),
+                    copied_bytes: self.copied_bytes.$method(other.copied_bytes),
                     stalled: self.stalled.$method(other.stalled),
                     gained: self.gained.$method(other.gained),
                     lost: self.lost.$method(other.lost),

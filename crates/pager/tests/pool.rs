@@ -9,6 +9,16 @@ use tempfile::NamedTempFile;
 
 const SPAN_BYTES: usize = 3001;
 
+trait Pieces: Slot {
+    fn piece(&self, index: usize) -> &[u8];
+}
+
+impl Pieces for HostSlot {
+    fn piece(&self, index: usize) -> &[u8] {
+        HostSlot::piece(self, index)
+    }
+}
+
 /// A file of noise, with units of misaligned pieces. The last piece ends the file.
 struct Fixture {
     file: NamedTempFile,
@@ -45,13 +55,18 @@ impl Fixture {
         Pool::new(self.readers(access), HostSlot::row(&vec![capacity; slots]).unwrap())
     }
 
+    fn backed_pool(&self, sizes: [usize; 2]) -> Pool<Copied> {
+        let [slots, backing] = sizes.map(|size| vec![Copied::default(); size]);
+        Pool::backed(self.readers(Access::Buffered), slots, backing)
+    }
+
     fn piece(&self, unit: usize, piece: usize) -> &[u8] {
         let extent = self.units[unit][piece];
         &self.bytes[extent.offset as usize..][..extent.length]
     }
 
     /// Uses the units, checks their bytes, and returns the misses.
-    fn fetch(&self, pool: &mut Pool<HostSlot>, units: &[usize]) -> Result<u64> {
+    fn fetch(&self, pool: &mut Pool<impl Pieces>, units: &[usize]) -> Result<u64> {
         let before = pool.traffic().misses;
         let mut seen = Vec::new();
         units.iter().for_each(|&unit| pool.heat(unit, 1.0));
@@ -175,21 +190,58 @@ fn a_failed_read_is_an_error_and_the_pool_goes_on() {
     assert_eq!(fixture.fetch(&mut pool, &[0, 1, 2, 3]).unwrap(), 4);
 }
 
+/// A slot as a card has them, which no read can land in.
+#[derive(Clone, Default)]
+struct Copied(Vec<Vec<u8>>);
+
+impl Slot for Copied {
+    fn load(&mut self, unit: &[Extent], reader: &mut Reader) -> Result<()> {
+        self.0 = unit.iter().map(|extent| vec![0; extent.length]).collect();
+        reader.stream(unit, |parts| {
+            for &(piece, start, bytes) in parts {
+                self.0[piece][start..][..bytes.len()].copy_from_slice(bytes);
+            }
+        })
+    }
+    fn release(&mut self) {}
+    fn copy_from(&mut self, source: &Self) {
+        self.clone_from(source);
+    }
+}
+
+impl Pieces for Copied {
+    fn piece(&self, index: usize) -> &[u8] {
+        &self.0[index]
+    }
+}
+
+#[test]
+fn any_request_completes_with_a_backing_of_any_size() {
+    let fixture = Fixture::new(60, 900);
+    let (mut random, mut units) = (fastrand::Rng::with_seed(5), Vec::from_iter(0..60));
+    for sizes in [[1, 1], [1, 9], [9, 1], [7, 30], [7, 60]] {
+        let (mut pool, mut misses) = (fixture.backed_pool(sizes), 0);
+        for _ in 0..40 {
+            random.shuffle(&mut units);
+            misses += fixture.fetch(&mut pool, &units[..random.usize(1..=60)]).unwrap();
+        }
+        assert!(sizes[1] < 60 || misses == 60, "a backing with room for all reads each once");
+    }
+}
+
+#[test]
+fn a_small_backing_is_spent_on_what_the_card_lacks() {
+    let fixture = Fixture::new(4, 100);
+    let mut pool = fixture.backed_pool([2, 2]);
+    for unit in [0, 0, 0, 0, 0, 0, 1, 2] {
+        fixture.fetch(&mut pool, &[unit]).unwrap();
+    }
+    assert_eq!([1, 2, 0].map(|unit| fixture.fetch(&mut pool, &[unit]).unwrap()), [0; 3]);
+    assert!(pool.traffic().copied_bytes > 0);
+}
+
 #[test]
 fn streaming_delivers_units_larger_than_the_staging_buffer() {
-    struct Copied(Vec<Vec<u8>>);
-    impl Slot for Copied {
-        fn load(&mut self, unit: &[Extent], reader: &mut Reader) -> Result<()> {
-            self.0 = unit.iter().map(|extent| vec![0; extent.length]).collect();
-            reader.stream(unit, |parts| {
-                for &(piece, start, bytes) in parts {
-                    self.0[piece][start..][..bytes.len()].copy_from_slice(bytes);
-                }
-            })
-        }
-        fn release(&mut self) {}
-    }
-
     let fixture = Fixture::new(3, 2 * Reader::STAGING_BYTES);
     let mut pool = Pool::new(fixture.readers(Access::Direct), vec![Copied(Vec::new())]);
     pool.request(0..3);

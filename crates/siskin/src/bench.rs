@@ -39,10 +39,12 @@ pub struct BenchReport {
     pub prefill_tokens_per_second: f64,
     /// The speed of the tokens after it.
     pub decode_tokens_per_second: f64,
-    /// The share of decoding's experts that were in memory.
+    /// The share of decoding's experts that were in memory, the host's or a card's.
     pub hit_rate: f64,
     /// Read from disk for each decoded token.
     pub read_bytes_per_token: u64,
+    /// Weights sent to a card for each decoded token, from the disk or the host's memory.
+    pub bus_bytes_per_token: Option<u64>,
     /// Read from disk for the prompt.
     pub prefill_read_bytes: u64,
     /// The share of decoding's time spent waiting for the disk with nothing to compute.
@@ -57,7 +59,8 @@ pub struct BenchReport {
     pub memory_bytes_per_second: Option<f64>,
     /// A decoded token's time, part by part.
     pub phases: Vec<TokenPhase>,
-    /// How each layer's router chose while decoding. A dense model has none.
+    /// How each layer's router chose while decoding. A dense model has none, and a GPU that
+    /// holds every expert does not tell.
     pub routing: Vec<LayerRouting>,
 }
 
@@ -133,6 +136,8 @@ impl Model {
             decode_tokens_per_second: gen_tokens as f64 / decode_time.as_secs_f64(),
             hit_rate: decode.experts.hit_rate(),
             read_bytes_per_token: traffic.read_bytes / gen_tokens as u64,
+            bus_bytes_per_token: (self.plan().gpu.as_ref())
+                .map(|_| (traffic.read_bytes + traffic.copied_bytes) / gen_tokens as u64),
             prefill_read_bytes: prefilled.since(&before).total().read_bytes,
             stall_share: traffic.stalled.div_duration_f64(decode_time),
             wasted_bytes_per_token: traffic.wasted_bytes / gen_tokens as u64,
@@ -143,7 +148,7 @@ impl Model {
             routing: profile
                 .layers
                 .into_iter()
-                .filter(|it| !it.uses.is_empty())
+                .filter(|it| it.traffic.uses > 0)
                 .map(LayerRouting::new)
                 .collect(),
         })

@@ -28,6 +28,7 @@
 #![warn(missing_docs)]
 
 mod bench;
+mod devices;
 mod error;
 mod generate;
 mod load;
@@ -38,11 +39,12 @@ mod score;
 mod store;
 
 pub use bench::{BenchOptions, BenchReport, LayerRouting, TokenPhase};
+pub use devices::{Device, DeviceInfo, Devices};
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{Completion, Event, Finish, GenerateOptions, Message, Prompt};
-pub use load::{Device, Io, LoadOptions};
+pub use load::{Io, LoadOptions};
 pub use model::Model;
-pub use plan::{Plan, PlanParts};
+pub use plan::{GpuPlan, Plan, PlanParts};
 pub use score::Score;
 pub use store::{
     CatalogModel, Damage, InstalledModel, PullOptions, PullProgress, PullStage, Quantize, Store,

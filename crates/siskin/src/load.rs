@@ -6,32 +6,23 @@ use std::sync::Arc;
 use serde::Serialize;
 use siskin_cpu::{Cpu, Isa};
 use siskin_engine::{Engine, Footprint, Reading, Request, Runner};
+use siskin_gpu::{Gpu, Kind};
 use siskin_model::{Checkpoint, Folder, LocalFolder, Spec, Storage, describe};
 use siskin_pager::{Access, Checksums, Extent, Reader};
 use siskin_store::{Location, Preview};
 use siskin_text::Text;
-use siskin_wgpu::{Adapter, Gpu};
+use siskin_wgpu::Portable;
 
+use crate::devices::{self, Found};
 use crate::error::Internal;
 use crate::memory::Memory;
-use crate::{Error, ErrorKind, Plan, Result};
+use crate::{Device, Error, ErrorKind, Plan, Result};
 
 const MAX_THREADS: usize = 1024;
 /// What graphics drivers leave in a process that looked for a GPU and then did without.
-const IDLE_DRIVER_BYTES: u64 = 64 << 20;
-
-/// Where a model computes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Device {
-    /// A hardware GPU if there is one that holds the model's shared weights, and else the CPU.
-    #[default]
-    Auto,
-    /// The CPU.
-    Cpu,
-    /// The best GPU, even if it is emulated in software.
-    Gpu,
-}
+const IDLE_DRIVER_BYTES: u64 = 128 << 20;
+/// What the default leaves free of a card, for the driver and the desktop.
+const CARD_RESERVE_BYTES: u64 = 384 << 20;
 
 /// How weights are read from disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -54,6 +45,9 @@ pub struct LoadOptions {
     /// The budget in bytes, for a process that holds this model and little else. By default,
     /// what is available less some room for the system.
     pub memory: Option<u64>,
+    /// The budget in bytes for a card's own memory. By default, what is free less some room for
+    /// the desktop. Where a GPU shares the host's memory, this is a part of `memory`.
+    pub gpu_memory: Option<u64>,
     /// The most tokens in a prompt and its answer. By default 4,096, or more if that costs little.
     pub context: Option<usize>,
     /// Where to compute.
@@ -77,7 +71,7 @@ pub(crate) struct Described {
 
 enum Backend {
     Cpu(Box<Cpu>),
-    Gpu(Box<Gpu>),
+    Gpu(Box<Gpu>, siskin_gpu::Memory),
 }
 
 /// A device and a plan for it, with nothing large allocated.
@@ -85,6 +79,48 @@ pub(crate) struct Planned {
     backend: Backend,
     plan: siskin_engine::Plan,
     pub summary: Plan,
+}
+
+impl Backend {
+    /// The second budget if there is one, and how much of it is the host's memory after all.
+    fn card_budget(&self, given: Option<u64>) -> (Option<u64>, u64) {
+        match *self {
+            Self::Cpu(_) => (None, 0),
+            Self::Gpu(_, siskin_gpu::Memory::Shared { .. }) => (given, given.unwrap_or(0)),
+            Self::Gpu(_, siskin_gpu::Memory::Own { free_bytes }) => {
+                (given.or(Some(free_bytes.saturating_sub(CARD_RESERVE_BYTES))), 0)
+            }
+        }
+    }
+}
+
+impl Planned {
+    /// Refuses a plan that would take more than there is.
+    fn check_memory(&self) -> Result<()> {
+        let Plan { budget_bytes, parts, gpu, device, .. } = &self.summary;
+        let host = (budget_bytes - parts.unused_bytes, Memory::detect().limit);
+        let mut needs = vec![(host, "--memory", "the process")];
+        if let (Backend::Gpu(_, siskin_gpu::Memory::Own { free_bytes }), Some(gpu)) =
+            (&self.backend, gpu)
+        {
+            needs.push((
+                (gpu.budget_bytes - gpu.parts.unused_bytes, *free_bytes),
+                "--gpu-memory",
+                device,
+            ));
+        }
+        let Some(((used, limit), flag, owner)) =
+            needs.into_iter().find(|((used, limit), ..)| used > limit)
+        else {
+            return Ok(());
+        };
+        let [used, limit] = [used.div_ceil(1 << 20), limit >> 20];
+        let message = format!(
+            "this budget would take {used} MiB, but {owner} can have only {limit} MiB. \
+             Lower {flag}, or leave it out."
+        );
+        Err(Error::new(ErrorKind::Budget, message))
+    }
 }
 
 impl Described {
@@ -105,34 +141,51 @@ impl Described {
         Ok(Self { spec: Arc::new(spec), storage, text, checksums: Arc::default(), checksum_bytes })
     }
 
-    /// Plans for the device that the options ask for, and passes that to `next`. With
-    /// [`Device::Auto`], a GPU that fails at either gives way to the CPU.
+    /// Plans for the device that the options ask for, and passes that to `next`. Where they leave
+    /// a choice, a device that fails at either gives way to the next.
     pub fn on_device<T>(
         &self,
         options: &LoadOptions,
         next: impl Fn(Planned) -> Result<T>,
     ) -> Result<T> {
-        let on_gpu = |adapter| self.plan(self.gpu(adapter)?, options, 0);
+        let on_gpu = |found: &Found| self.plan(self.gpu(found, options)?, options, 0);
         let on_cpu = |drivers| self.plan(self.cpu(options.threads)?, options, drivers);
-        match options.device {
-            Device::Gpu => {
-                let absent = "no GPU was found. Install a Vulkan driver, or use --device cpu.";
-                next(on_gpu(Adapter::best().ok_or(Error::new(ErrorKind::Device, absent))?)?)
-            }
-            Device::Auto if Adapter::hardware_may_exist() => {
-                let hardware = Adapter::best().filter(|adapter| !adapter.is_software());
-                let planned = hardware.and_then(|adapter| on_gpu(adapter).ok());
-                match planned.filter(|it| it.summary.streamed_dense_bytes == 0).map(&next) {
-                    Some(Ok(done)) => Ok(done),
-                    _ => next(on_cpu(IDLE_DRIVER_BYTES)?),
+        let mut failures: Vec<(Device, Error)> = Vec::new();
+        let after = |failures: &[(Device, Error)], mut planned: Planned| {
+            let reasons = failures.iter().map(|(device, error)| format!("{device}: {error}"));
+            planned.summary.passed_over = reasons.collect();
+            next(planned)
+        };
+        let any = match options.device {
+            Device::Cpu => return next(on_cpu(0)?),
+            Device::Auto if !Portable::hardware_may_exist() => return next(on_cpu(0)?),
+            Device::Auto | Device::Gpu => options.device == Device::Gpu,
+            named => return next(on_gpu(&devices::named(named)?)?),
+        };
+        for found in devices::gpus().filter(|(_, it)| any || it.kind() != Kind::Software) {
+            let planned = on_gpu(&found).and_then(|it| if any { Ok(it) } else { worthwhile(it) });
+            match planned.and_then(|planned| after(&failures, planned)) {
+                Err(error) if matches!(error.kind(), ErrorKind::Device | ErrorKind::Budget) => {
+                    failures.push((found.0, error));
                 }
+                outcome => return outcome,
             }
-            Device::Auto | Device::Cpu => next(on_cpu(0)?),
         }
+        if !any {
+            return after(&failures, on_cpu(IDLE_DRIVER_BYTES)?);
+        }
+        let absent = "no GPU was found. Install its driver, or use --device cpu.";
+        Err(failures.into_iter().next().map_or(Error::new(ErrorKind::Device, absent), |it| it.1))
     }
 
-    fn gpu(&self, adapter: Adapter) -> Result<Backend> {
-        Ok(Backend::Gpu(Gpu::new(self.spec.clone(), adapter).map_err(Internal::public)?.into()))
+    fn gpu(&self, (_, adapter): &Found, options: &LoadOptions) -> Result<Backend> {
+        let device = adapter.open().map_err(|cause| {
+            let message = format!("cannot open {}: {cause}. Use another --device.", adapter.name());
+            Error::new(ErrorKind::Device, message)
+        })?;
+        let memory = device.facts().memory;
+        let gpu = Gpu::new(self.spec.clone(), device, options.gpu_memory.is_some());
+        Ok(Backend::Gpu(gpu.map_err(Internal::public)?.into(), memory))
     }
 
     fn cpu(&self, threads: Option<usize>) -> Result<Backend> {
@@ -150,14 +203,15 @@ impl Described {
     fn plan(&self, backend: Backend, options: &LoadOptions, driver_bytes: u64) -> Result<Planned> {
         let (device, name): (&dyn Footprint, _) = match &backend {
             Backend::Cpu(cpu) => (&**cpu, cpu.description()),
-            Backend::Gpu(gpu) => (&**gpu, gpu.description()),
+            Backend::Gpu(gpu, _) => (&**gpu, gpu.description()),
         };
-        let memory = Memory::detect();
+        let (card_budget, shared_bytes) = backend.card_budget(options.gpu_memory);
         let request = Request {
-            budget: options.memory.unwrap_or(memory.spare),
+            budget: options.memory.unwrap_or_else(|| Memory::detect().spare),
+            card_budget,
             context: options.context,
             sequences: 1,
-            other_bytes: driver_bytes + self.checksum_bytes,
+            other_bytes: driver_bytes + shared_bytes + self.checksum_bytes,
             text_bytes: self.text.as_ref().map_or(0, |text| text.tokenizer.heap_bytes() as u64),
         };
         let plan = siskin_engine::Plan::new(&self.spec, &self.storage, device, request)
@@ -171,31 +225,24 @@ impl Described {
         planned: Planned,
         io: Io,
     ) -> Result<(Box<dyn Runner>, Plan)> {
+        planned.check_memory()?;
         let Planned { backend, plan, summary } = planned;
-        let (used, limit) =
-            (summary.budget_bytes - summary.parts.unused_bytes, Memory::detect().limit);
-        if used > limit {
-            let [used, limit] = [used.div_ceil(1 << 20), limit >> 20];
-            let message = format!(
-                "this budget would take {used} MiB, but the process can have only {limit} MiB. \
-                 Lower --memory, or leave it out."
-            );
-            return Err(Error::new(ErrorKind::Budget, message));
-        }
         let (spec, storage) = (self.spec.clone(), &self.storage);
         let access = match io {
             Io::Auto => None,
             Io::Direct => Some(Access::Direct),
             Io::Buffered => Some(Access::Buffered),
         };
-        let lookahead = std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
+        // A guess would cost a GPU a second wait in each layer.
+        let lookahead = matches!(backend, Backend::Cpu(_))
+            && std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
         let reading = Reading { access, lookahead, checksums: self.checksums.clone() };
         self.check_vectors(folder).map_err(Internal::public)?;
         let runner = match backend {
             Backend::Cpu(cpu) => {
                 Engine::load(spec, storage, folder, *cpu, plan, reading).map(boxed)
             }
-            Backend::Gpu(gpu) => {
+            Backend::Gpu(gpu, _) => {
                 Engine::load(spec, storage, folder, *gpu, plan, reading).map(boxed)
             }
         };
@@ -211,6 +258,17 @@ impl Described {
             reader.check(Extent { file, offset, length }, &[])
         })
     }
+}
+
+/// A bus is slower than the host's memory, so a GPU that fetches most weights loses to the CPU.
+fn worthwhile(planned: Planned) -> Result<Planned> {
+    let Plan { parts, gpu, streamed_dense_bytes, .. } = &planned.summary;
+    if *streamed_dense_bytes <= gpu.as_ref().map_or(parts, |gpu| &gpu.parts).dense_bytes {
+        return Ok(planned);
+    }
+    let message =
+        "it holds less than half of the shared weights. Name it with --device to use it anyway.";
+    Err(Error::new(ErrorKind::Budget, message))
 }
 
 fn boxed(runner: impl Runner + 'static) -> Box<dyn Runner> {

@@ -1,5 +1,5 @@
 use serde::Serialize;
-use siskin_engine::Footprint;
+use siskin_engine::{Breakdown, Footprint};
 use siskin_model::Spec;
 
 /// How a model would use its memory budget. It serializes as `siskin plan --json` prints it.
@@ -10,7 +10,9 @@ pub struct Plan {
     pub family: String,
     /// The device, in words.
     pub device: String,
-    /// The budget.
+    /// The faster devices that were tried first, each with the reason why it is not used.
+    pub passed_over: Vec<String>,
+    /// The budget for the host's memory.
     pub budget_bytes: u64,
     /// The least budget that runs this context on this device.
     pub least_budget_bytes: u64,
@@ -20,11 +22,27 @@ pub struct Plan {
     pub prefill_chunk: usize,
     /// Where the budget goes while decoding at the end of the context. The parts add up to it.
     pub parts: PlanParts,
-    /// Shared weights that do not fit then, and are read again for every token.
+    /// Shared weights that do not fit on the device then, and are fetched for every token.
     pub streamed_dense_bytes: u64,
     /// The routed experts of all layers.
     pub experts: usize,
-    /// How many of them fit in memory then.
+    /// How many of them the host's memory holds then.
+    pub expert_slots: usize,
+    /// The second budget, where a GPU has one.
+    pub gpu: Option<GpuPlan>,
+}
+
+/// How a model would use a card's memory.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct GpuPlan {
+    /// The budget.
+    pub budget_bytes: u64,
+    /// The least budget that runs this context.
+    pub least_budget_bytes: u64,
+    /// Where the budget goes. The parts add up to it.
+    pub parts: PlanParts,
+    /// How many experts fit.
     pub expert_slots: usize,
 }
 
@@ -42,10 +60,24 @@ pub struct PlanParts {
     pub scratch_bytes: u64,
     /// The tokenizer.
     pub tokenizer_bytes: u64,
-    /// Code, threads, drivers, logits and page tables.
+    /// Code, threads, drivers, logits and page tables. On a card, the rounding of allocations.
     pub program_bytes: u64,
     /// The rest.
     pub unused_bytes: u64,
+}
+
+impl PlanParts {
+    fn new(parts: &Breakdown, budget: u64) -> Self {
+        Self {
+            dense_bytes: parts.dense + parts.stream,
+            expert_bytes: parts.experts,
+            kv_bytes: parts.kv,
+            scratch_bytes: parts.scratch,
+            tokenizer_bytes: parts.text,
+            program_bytes: parts.program,
+            unused_bytes: budget - parts.total(),
+        }
+    }
 }
 
 impl Plan {
@@ -55,26 +87,27 @@ impl Plan {
         device: &dyn Footprint,
         name: String,
     ) -> Self {
-        let parts = plan.decoding(device);
+        let (near, least) = (plan.decoding(device), plan.least_budget(device));
+        let host = plan.behind_card(device).unwrap_or(near);
+        let budget_bytes = plan.host_budget.unwrap_or(plan.budget);
         Self {
             family: spec.family.into(),
             device: name,
-            budget_bytes: plan.budget,
-            least_budget_bytes: plan.least_budget(device),
+            passed_over: Vec::new(),
+            budget_bytes,
+            least_budget_bytes: plan.host_budget.map_or(least, |_| plan.least_host_budget()),
             context: plan.context,
             prefill_chunk: plan.chunk,
-            parts: PlanParts {
-                dense_bytes: parts.dense + parts.stream,
-                expert_bytes: parts.experts,
-                kv_bytes: parts.kv,
-                scratch_bytes: parts.scratch,
-                tokenizer_bytes: parts.text,
-                program_bytes: parts.program,
-                unused_bytes: plan.budget - parts.total(),
-            },
-            streamed_dense_bytes: plan.streamed_bytes(&parts),
+            parts: PlanParts::new(&host, budget_bytes),
+            streamed_dense_bytes: plan.streamed_bytes(&near),
             experts: plan.expert_count,
-            expert_slots: parts.expert_slots,
+            expert_slots: host.expert_slots,
+            gpu: plan.host_budget.map(|_| GpuPlan {
+                budget_bytes: plan.budget,
+                least_budget_bytes: least,
+                parts: PlanParts::new(&near, plan.budget),
+                expert_slots: near.expert_slots,
+            }),
         }
     }
 }

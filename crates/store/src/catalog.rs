@@ -19,7 +19,7 @@ pub const CATALOG: &[CatalogEntry] = &[
         tag: None,
         summary: "Gemma 4 26B-A4B at 4 bits",
         download_megabytes: 14_200,
-        least_mebibytes: 500,
+        least_mebibytes: 550,
     },
     CatalogEntry {
         name: "gpt-oss",
@@ -55,6 +55,6 @@ pub const CATALOG: &[CatalogEntry] = &[
         tag: None,
         summary: "Qwen3.6 35B-A3B at 4 bits",
         download_megabytes: 19_500,
-        least_mebibytes: 350,
+        least_mebibytes: 400,
     },
 ];

@@ -1,146 +1,130 @@
-use std::path::Path;
-use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+//! An open adapter: its buffers and its pipelines.
 
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bytemuck::{cast_slice, cast_slice_mut};
 use pollster::block_on;
-use siskin_engine::{Error, Result};
-use wgpu::{BufferUsages, DeviceType};
+use siskin_gpu::{
+    Adapter, Batch, Buffer, Common, Device, Facts, Fence, HostMemory, Kernel, Kind, Memory, Place,
+};
+use wgpu::{BindGroup, BindGroupLayout, BufferUsages, CommandEncoder};
 
-/// The most bytes of parameters that a kernel takes.
-const IMMEDIATE_BYTES: u32 = 64;
-/// Shaders count bytes in 32 bits, and a failed allocation should not lose much.
-const MAX_BUFFER_BYTES: u64 = 1 << 30;
+use crate::queue::Queue;
+use crate::{Portable, Tuning, kernels, native};
 
-/// A graphics adapter that has not been opened.
-pub struct Adapter(wgpu::Adapter);
+/// The driver's own memory, its shader compiler's, and the slack in its allocations.
+const DRIVER_BYTES: u64 = 224 << 20;
+/// Shaders count bytes in 32 bits.
+const MAX_BUFFER_BYTES: u64 = 2 << 30;
 
-impl Adapter {
-    /// The best adapter that can run the shaders: discrete, then integrated, then software.
-    pub fn best() -> Option<Self> {
-        let mut options = wgpu::InstanceDescriptor::new_without_display_handle();
-        options.flags = wgpu::InstanceFlags::empty();
-        // Leave the desktop some of the card.
-        options.memory_budget_thresholds.for_resource_creation = Some(90);
-        let adapters =
-            block_on(wgpu::Instance::new(options).enumerate_adapters(wgpu::Backends::all()));
-        let usable =
-            adapters.into_iter().filter(|it| it.features().contains(wgpu::Features::IMMEDIATES));
-        let order = [DeviceType::DiscreteGpu, DeviceType::IntegratedGpu, DeviceType::VirtualGpu];
-        let rank = |adapter: &wgpu::Adapter| {
-            order
-                .iter()
-                .position(|&kind| kind == adapter.get_info().device_type)
-                .unwrap_or(order.len())
-        };
-        usable.min_by_key(rank).map(Self)
-    }
-
-    /// False when there is certainly no GPU. Asking Vulkan loads every driver, a software one's
-    /// compiler included, and they stay in memory.
-    pub fn hardware_may_exist() -> bool {
-        let nodes = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg", "/dev/mali0", "/dev/kgsl-3d0"];
-        !cfg!(target_os = "linux") || nodes.iter().any(|node| Path::new(node).exists())
-    }
-
-    /// Whether it runs on the CPU, far slower than the CPU back end does.
-    pub fn is_software(&self) -> bool {
-        matches!(self.0.get_info().device_type, DeviceType::Cpu | DeviceType::Other)
-    }
+#[derive(Default)]
+struct Bindings {
+    pipelines: HashMap<Kernel, wgpu::ComputePipeline>,
+    common: HashMap<Common, BindGroup>,
+    data: HashMap<Buffer, BindGroup>,
 }
 
-/// An open device, shared with the read threads.
-pub struct Device {
-    pub raw: wgpu::Device,
-    /// A write must not overlap a submission. wgpu could order it before the zero fill that the
-    /// submission does on a buffer's first use, which would wipe it.
-    queue: RwLock<wgpu::Queue>,
-    pub description: String,
-    pub max_buffer_bytes: u64,
+pub struct Wgpu {
+    facts: Facts,
+    tuning: Tuning,
+    raw: wgpu::Device,
+    queue: Queue,
     /// For the scratch, vectors and tables; and for one buffer of weights or of KV.
-    layouts: [wgpu::BindGroupLayout; 2],
-    pub pipeline_layout: wgpu::PipelineLayout,
-    /// The first error that the driver reported. wgpu would otherwise panic.
-    failure: Arc<OnceLock<String>>,
+    layouts: [BindGroupLayout; 2],
+    pipeline_layout: wgpu::PipelineLayout,
+    bindings: Mutex<Bindings>,
+    /// The first is bound for kernels that read neither weights nor KV.
+    buffers: Mutex<Vec<wgpu::Buffer>>,
+    /// Whether the device reads what the host writes to memory that they share.
+    shares: bool,
+    /// It comes last, so that it outlives the device.
+    shared: Mutex<Vec<Arc<HostMemory>>>,
 }
 
-/// A buffer of weights or of KV, ready to be bound.
-#[derive(Clone, PartialEq)]
-pub struct Bound {
-    pub buffer: wgpu::Buffer,
-    pub group: wgpu::BindGroup,
-}
-
-impl Device {
-    pub fn open(Adapter(adapter): Adapter) -> Result<Self> {
-        let (info, limits) = (adapter.get_info(), adapter.limits());
-        let description = format!("{} ({:?})", info.name, info.backend);
-        let max_buffer_bytes = MAX_BUFFER_BYTES
+impl Wgpu {
+    pub fn open(adapter: &Portable) -> Result<Self, String> {
+        let (info, limits) = (adapter.raw.get_info(), adapter.raw.limits());
+        let most = MAX_BUFFER_BYTES
             .min(limits.max_storage_buffer_binding_size)
             .min(limits.max_buffer_size);
-        let (raw, queue) = block_on(adapter.request_device(&wgpu::DeviceDescriptor {
-            required_features: wgpu::Features::IMMEDIATES,
+        let descriptor = wgpu::DeviceDescriptor {
+            required_features: adapter.tuning.features(),
             required_limits: limits,
+            #[allow(unsafe_code)]
+            // SAFETY: the only one is cooperative matrices, which the conformance suite covers.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
-        }))
-        .map_err(|error| {
-            Error::Device(format!("cannot open {description}: {error}. Use --device cpu."))
-        })?;
-
-        let failure = Arc::new(OnceLock::new());
-        let (on_error, on_loss) = (failure.clone(), failure.clone());
-        raw.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
-            drop(on_error.set(error.to_string()))
-        }));
-        raw.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
-
-        let layouts = [storage_layout(&raw, &[false, true, true]), storage_layout(&raw, &[false])];
-        let pipeline_layout = raw.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-            label: None,
-            bind_group_layouts: &layouts.each_ref().map(Some),
-            immediate_size: IMMEDIATE_BYTES,
-        });
-        let queue = RwLock::new(queue);
-        Ok(Self { raw, queue, description, max_buffer_bytes, layouts, pipeline_layout, failure })
-    }
-
-    pub fn check(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |cause| Err(self.failed(cause)))
-    }
-
-    pub fn failed(&self, cause: impl std::fmt::Display) -> Error {
-        Error::Device(format!("{} failed: {cause}. Use --device cpu.", self.description))
-    }
-
-    pub fn buffer(&self, purpose: &str, bytes: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
-        let refusal = |cause: &str| {
-            Error::Device(format!(
-                "{} cannot hold {} MiB for {purpose}: {cause}. Lower --context or --memory, or use --device cpu.",
-                self.description,
-                bytes.div_ceil(1 << 20),
-            ))
         };
-        if bytes > self.max_buffer_bytes {
-            return Err(refusal("that is more than it allows in one buffer"));
-        }
-        let scope = self.raw.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-        let buffer = self.raw.create_buffer(&wgpu::BufferDescriptor {
-            label: Some(purpose),
-            size: bytes.max(4),
-            usage: usage | BufferUsages::COPY_DST,
-            mapped_at_creation: false,
-        });
-        block_on(scope.pop()).map_or(Ok(buffer), |_| Err(refusal("it is out of memory")))
+        let (raw, queue) = native::open(&adapter.raw, &descriptor)?;
+        let queue = Queue::new(raw.clone(), queue);
+        let layouts = [storage_layout(&raw, &[false, true, true]), storage_layout(&raw, &[false])];
+        let mut device = Self {
+            facts: Facts {
+                description: format!("{} ({:?})", info.name, info.backend),
+                memory: Memory::Shared { in_place: false },
+                // Shared memory is rounded up to whole pages.
+                max_buffer_bytes: (most - most % (1 << 20)) as usize,
+                driver_bytes: DRIVER_BYTES,
+            },
+            tuning: adapter.tuning,
+            pipeline_layout: raw.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label: None,
+                bind_group_layouts: &layouts.each_ref().map(Some),
+                immediate_size: kernels::PARAMETER_BYTES,
+            }),
+            raw,
+            queue,
+            layouts,
+            bindings: Mutex::default(),
+            buffers: Mutex::default(),
+            shares: true,
+            shared: Mutex::default(),
+        };
+        device.allocate(16).ok_or("it is out of memory")?;
+        device.shares = device.sees_shared_memory();
+        let in_place =
+            device.shares && (native::COMPUTES_IN_PLACE || adapter.kind() == Kind::Software);
+        device.facts.memory = match native::total_and_free_bytes(&adapter.raw) {
+            Some([_, free_bytes]) if adapter.kind() == Kind::Discrete => Memory::Own { free_bytes },
+            _ => Memory::Shared { in_place },
+        };
+        device.failure().map_or(Ok(device), Err)
     }
 
-    pub fn bound(&self, purpose: &str, bytes: u64) -> Result<Bound> {
-        let buffer = self.buffer(purpose, bytes, BufferUsages::STORAGE)?;
-        Ok(Bound { group: self.bind(1, &[&buffer]), buffer })
+    /// Checks that the device sees what is written to shared memory, the second time too.
+    fn sees_shared_memory(&self) -> bool {
+        const BYTES: usize = 256;
+        let Ok(memory) = HostMemory::new(BYTES) else { return false };
+        let Some(buffer) = self.share(&memory) else { return false };
+        [0x5a, 0xc3].into_iter().all(|pattern| {
+            #[allow(unsafe_code)]
+            // SAFETY: nothing else uses the memory, and it has that many bytes.
+            unsafe {
+                memory.bytes().cast::<u8>().write_bytes(pattern, BYTES);
+            }
+            let mut seen = [0; BYTES];
+            self.queue.submit_and_read(|_| {}, (&self.raw_buffer(buffer), 0), &mut seen);
+            seen == [pattern; BYTES]
+        })
     }
 
-    pub fn bind(&self, group: usize, buffers: &[&wgpu::Buffer]) -> wgpu::BindGroup {
+    fn add(&self, buffer: wgpu::Buffer) -> Buffer {
+        let mut buffers = lock(&self.buffers);
+        buffers.push(buffer);
+        Buffer(buffers.len() - 1)
+    }
+
+    fn raw_buffer(&self, buffer: Buffer) -> wgpu::Buffer {
+        lock(&self.buffers)[buffer.0].clone()
+    }
+
+    fn bind(&self, group: usize, buffers: &[Buffer]) -> BindGroup {
+        let all = lock(&self.buffers);
         let entries = (0..).zip(buffers).map(|(binding, buffer)| wgpu::BindGroupEntry {
             binding,
-            resource: buffer.as_entire_binding(),
+            resource: all[buffer.0].as_entire_binding(),
         });
         self.raw.create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
@@ -149,27 +133,105 @@ impl Device {
         })
     }
 
-    /// Takes effect after all that has been submitted, and before all that has not.
-    pub fn write(&self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) {
-        let queue = self.queue.read().unwrap_or_else(PoisonError::into_inner);
-        queue.write_buffer(buffer, offset as u64, bytes);
-    }
-
-    pub fn submit(&self, commands: Option<wgpu::CommandBuffer>) -> Option<wgpu::SubmissionIndex> {
-        self.queue.write().unwrap_or_else(PoisonError::into_inner).submit(commands)
-    }
-
-    /// A failure shows in the next [`Self::check`].
-    pub fn wait(&self, submission: Option<wgpu::SubmissionIndex>) {
-        if let Err(error) =
-            self.raw.poll(wgpu::PollType::Wait { submission_index: submission, timeout: None })
-        {
-            let _ = self.failure.set(error.to_string());
+    /// The queue runs everything in order, so the batch's copies need no waiting for.
+    fn record(&self, batch: &Batch, encoder: &mut CommandEncoder) {
+        let Bindings { pipelines, common, data } = &mut *lock(&self.bindings);
+        let mut pass = encoder.begin_compute_pass(&Default::default());
+        let Common { scratch, vectors, tables } = batch.common;
+        let common =
+            common.entry(batch.common).or_insert_with(|| self.bind(0, &[scratch, vectors, tables]));
+        pass.set_bind_group(0, &*common, &[]);
+        for dispatch in batch.dispatches {
+            let (kernel, buffer) = (dispatch.kernel, dispatch.data.unwrap_or(Buffer(0)));
+            let compile =
+                || kernels::compile(kernel, self.tuning, &self.raw, &self.pipeline_layout);
+            pass.set_pipeline(pipelines.entry(kernel).or_insert_with(compile));
+            pass.set_bind_group(
+                1,
+                &*data.entry(buffer).or_insert_with(|| self.bind(1, &[buffer])),
+                &[],
+            );
+            pass.set_immediates(0, cast_slice(&dispatch.parameters));
+            let [x, y, z] = kernels::workgroups(dispatch, self.tuning);
+            pass.dispatch_workgroups(x, y, z);
         }
     }
 }
 
-fn storage_layout(device: &wgpu::Device, read_only: &[bool]) -> wgpu::BindGroupLayout {
+impl Device for Wgpu {
+    fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    fn allocate(&self, bytes: usize) -> Option<Buffer> {
+        let scope = self.raw.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
+        let buffer = self.raw.create_buffer(&descriptor(bytes, BufferUsages::COPY_DST));
+        block_on(scope.pop()).is_none().then(|| self.add(buffer))
+    }
+
+    fn share(&self, memory: &Arc<HostMemory>) -> Option<Buffer> {
+        let descriptor = descriptor(memory.bytes().len(), BufferUsages::empty());
+        #[allow(unsafe_code)]
+        // SAFETY: the memory is kept until the device is gone.
+        let buffer =
+            self.shares.then(|| unsafe { native::import(&self.raw, memory, &descriptor) })??;
+        lock(&self.shared).push(memory.clone());
+        Some(self.add(buffer))
+    }
+
+    fn write(&self, target: Place, bytes: &[u8]) {
+        self.queue.write(&self.raw_buffer(target.buffer), target.offset, bytes);
+    }
+
+    fn finish_writes(&self) {
+        self.queue.wait(self.queue.submit(|_| {}));
+    }
+
+    fn copy(&self, source: Place, target: Place, bytes: usize, _after: Fence) -> Fence {
+        let [from, to] = [source, target].map(|place| self.raw_buffer(place.buffer));
+        let [start, offset, size] = [source.offset, target.offset, bytes].map(|it| it as u64);
+        self.queue.submit(|encoder| encoder.copy_buffer_to_buffer(&from, start, &to, offset, size))
+    }
+
+    fn submit(&self, batch: &Batch) -> Fence {
+        self.queue.submit(|encoder| self.record(batch, encoder))
+    }
+
+    fn submit_and_read(&self, batch: &Batch, offset: usize, values: &mut [f32]) {
+        let source = (&self.raw_buffer(batch.common.scratch), offset);
+        self.queue.submit_and_read(
+            |encoder| self.record(batch, encoder),
+            source,
+            cast_slice_mut(values),
+        );
+    }
+
+    fn wait(&self, fence: Fence) {
+        self.queue.wait(fence);
+    }
+
+    fn failure(&self) -> Option<String> {
+        self.queue.failure.get().cloned()
+    }
+}
+
+impl Drop for Wgpu {
+    /// No shared memory may go while the device reads it.
+    fn drop(&mut self) {
+        self.finish_writes();
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn descriptor(bytes: usize, usage: BufferUsages) -> wgpu::BufferDescriptor<'static> {
+    let usage = usage | BufferUsages::STORAGE | BufferUsages::COPY_SRC;
+    wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false }
+}
+
+fn storage_layout(device: &wgpu::Device, read_only: &[bool]) -> BindGroupLayout {
     let entries = (0..).zip(read_only).map(|(binding, &read_only)| wgpu::BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,

@@ -1,76 +1,114 @@
 //! The shaders, and the constants that specialise them.
 
+use siskin_gpu::{Dispatch, Kernel};
 use siskin_model::{Delta, DeltaHeads, Float, Format, Heads, IQ4_VALUES, MXFP4_VALUES};
 
-use crate::device::Device;
+use crate::Tuning;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kernel {
-    Embed(Format),
-    MatrixVector(Format),
-    MatrixMatrix(Format),
-    Heads(Heads),
-    Attend(Heads),
-    Combine(Heads),
-    Convolve(DeltaHeads),
-    Recur(DeltaHeads),
-    FinishDelta(DeltaHeads),
-    Norm,
-    Gate,
-    Fold,
-    Soften,
+pub const PARAMETER_BYTES: u32 = 48;
+
+macro_rules! shaders {
+    ($($name:literal),*) => {
+        concat!($(include_str!(concat!("shaders/", $name, ".wgsl"))),*)
+    };
 }
 
-impl Kernel {
-    pub fn compile(self, device: &Device) -> wgpu::ComputePipeline {
-        let label = format!("{self:?}");
-        let module = device.raw.create_shader_module(wgpu::ShaderModuleDescriptor {
-            label: Some(&label),
-            source: wgpu::ShaderSource::Wgsl(self.source().into()),
-        });
-        device.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: Some(&label),
-            layout: Some(&device.pipeline_layout),
-            module: &module,
-            entry_point: None,
-            compilation_options: wgpu::PipelineCompilationOptions {
-                constants: &[],
-                zero_initialize_workgroup_memory: false,
-            },
-            cache: None,
-        })
-    }
-
-    fn source(self) -> String {
-        let (prelude, body) = match self {
-            Self::Embed(format) => (decoder(format), include_str!("shaders/embed.wgsl")),
-            Self::MatrixVector(format) => {
-                (product(format), include_str!("shaders/matrix_vector.wgsl"))
-            }
-            Self::MatrixMatrix(format) => {
-                (product(format), include_str!("shaders/matrix_matrix.wgsl"))
-            }
-            Self::Heads(heads) => (shape(heads), include_str!("shaders/heads.wgsl")),
-            Self::Attend(heads) => (shape(heads), include_str!("shaders/attend.wgsl")),
-            Self::Combine(heads) => (shape(heads), include_str!("shaders/combine.wgsl")),
-            Self::Convolve(heads) => {
-                (delta_shape(heads), include_str!("shaders/delta/convolve.wgsl"))
-            }
-            Self::Recur(heads) => (delta_shape(heads), include_str!("shaders/delta/recur.wgsl")),
-            Self::FinishDelta(heads) => {
-                (delta_shape(heads), include_str!("shaders/delta/finish.wgsl"))
-            }
-            Self::Norm => (String::new(), include_str!("shaders/norm.wgsl")),
-            Self::Gate => (String::new(), include_str!("shaders/gate.wgsl")),
-            Self::Fold => (String::new(), include_str!("shaders/fold.wgsl")),
-            Self::Soften => (String::new(), include_str!("shaders/soften.wgsl")),
-        };
-        [include_str!("shaders/common.wgsl"), &prelude, body].concat()
-    }
+pub fn compile(
+    kernel: Kernel,
+    tuning: Tuning,
+    device: &wgpu::Device,
+    layout: &wgpu::PipelineLayout,
+) -> wgpu::ComputePipeline {
+    let label = format!("{kernel:?}");
+    let source = wgpu::ShaderSource::Wgsl(source(kernel, tuning).into());
+    // Counting a loop's turns would keep the driver from unrolling it.
+    let checks = wgpu::ShaderRuntimeChecks {
+        force_loop_bounding: false,
+        int_div_checks: false,
+        ..wgpu::ShaderRuntimeChecks::checked()
+    };
+    let module = wgpu::ShaderModuleDescriptor { label: Some(&label), source };
+    #[allow(unsafe_code)]
+    // SAFETY: every loop of the shaders is counted, and every divisor is a size, which is never zero.
+    let module = unsafe { device.create_shader_module_trusted(module, checks) };
+    device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+        label: Some(&label),
+        layout: Some(layout),
+        module: &module,
+        entry_point: None,
+        compilation_options: wgpu::PipelineCompilationOptions {
+            constants: &[],
+            zero_initialize_workgroup_memory: false,
+        },
+        cache: None,
+    })
 }
 
-fn product(format: Format) -> String {
-    decoder(format) + include_str!("shaders/jobs.wgsl")
+/// How the shaders' sources cut up the work.
+pub fn workgroups(
+    &Dispatch { kernel, extent: [x, y, z], .. }: &Dispatch,
+    tuning: Tuning,
+) -> [u32; 3] {
+    let [wide, high] = match kernel {
+        Kernel::MatrixVector(_) => [tuning.threads / team(tuning) * 2, 1],
+        Kernel::MatrixMatrix(format) => match matrix_side(format, tuning) {
+            Some(side) => [8 * side, 4 * side],
+            None => [64, 32],
+        },
+        Kernel::Convolve(_) | Kernel::Recur(_) => [64, 1],
+        Kernel::Fold | Kernel::Soften => [tuning.threads, 1],
+        _ => [1, 1],
+    };
+    [x.div_ceil(wide), y.div_ceil(high), z]
+}
+
+/// The adjacent threads that can sum their terms cheaply.
+fn team(tuning: Tuning) -> u32 {
+    tuning.subgroup.map_or(32, |lanes| lanes.min(32))
+}
+
+/// Floats, such as a router's, deserve more than f16.
+fn matrix_side(format: Format, tuning: Tuning) -> Option<u32> {
+    tuning.matrix_side.filter(|_| format.block() > 1)
+}
+
+fn source(kernel: Kernel, tuning: Tuning) -> String {
+    let mut enabled = "";
+    let (prelude, body) = match kernel {
+        Kernel::Embed(format) => (decoder(format), shaders!("jobs", "embed")),
+        Kernel::MatrixVector(format) => {
+            (decoder(format), shaders!("jobs", "operand", "matrix_vector"))
+        }
+        Kernel::MatrixMatrix(format) => match matrix_side(format, tuning) {
+            None => (decoder(format), shaders!("jobs", "operand", "matrix_matrix")),
+            Some(side) => {
+                enabled = "enable f16; enable wgpu_cooperative_matrix;\n";
+                let matrix = format!("coop_mat{side}x{side}");
+                let types = format!(
+                    "const SIDE = {side}u; alias Left = {matrix}<f16, A>;
+                    alias Right = {matrix}<f16, B>; alias Sums = {matrix}<f32, C>;\n"
+                );
+                (decoder(format) + &types, shaders!("jobs", "operand", "cooperative"))
+            }
+        },
+        Kernel::Expand => (String::new(), shaders!("operand", "expand")),
+        Kernel::Heads(heads) => (shape(heads), shaders!("heads")),
+        Kernel::Attend(heads) => (shape(heads), shaders!("attend")),
+        Kernel::Combine(heads) => (shape(heads), shaders!("combine")),
+        Kernel::Convolve(heads) => (delta_shape(heads), shaders!("delta/convolve")),
+        Kernel::Recur(heads) => (delta_shape(heads), shaders!("delta/recur")),
+        Kernel::FinishDelta(heads) => (delta_shape(heads), shaders!("delta/finish")),
+        Kernel::Choose => (String::new(), shaders!("choose")),
+        Kernel::Fold => (String::new(), shaders!("fold")),
+        Kernel::Merge => (String::new(), shaders!("merge")),
+        Kernel::Soften => (String::new(), shaders!("soften")),
+    };
+    let sums = tuning.subgroup.map_or(shaders!("sums/plain"), |_| shaders!("sums/subgroups"));
+    let (threads, team) = (tuning.threads, team(tuning));
+    let common = shaders!("common");
+    format!(
+        "{enabled}const THREADS = {threads}u; const TEAM = {team}u;\n{common}{sums}{prelude}{body}"
+    )
 }
 
 /// Defines `decode` for one format.
@@ -108,7 +146,8 @@ fn shape(heads: Heads) -> String {
     let (Heads { query_heads, kv_heads, size, .. }, stride) = (heads, heads.query_stride());
     format!(
         "const QUERY_HEADS = {query_heads}u; const KV_HEADS = {kv_heads}u; const SIZE = {size}u;
-        const GROUP = QUERY_HEADS / KV_HEADS; const QUERY_STRIDE = {stride}u;\n"
+        const GROUP = QUERY_HEADS / KV_HEADS; const QUERY_STRIDE = {stride}u;
+        const PARTIAL_FLOATS = SIZE + 4;\n"
     )
 }
 

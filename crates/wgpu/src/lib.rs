@@ -1,20 +1,15 @@
-//! The portable GPU back end: compute shaders for Vulkan and Metal.
-//!
-//! All activations live in one buffer, and all weights in a few large ones. Kernels are told
-//! offsets, so no bind group is made while a token runs.
+//! The GPU back end's kernels for Vulkan and Metal, as compute shaders.
 
-mod attention;
-mod backend;
-mod delta;
+mod adapter;
 mod device;
 mod kernels;
-mod mixer;
-mod products;
-mod recorder;
-mod scratch;
-mod slot;
-#[cfg(test)]
-mod tests;
+/// What wgpu has no words for: host memory as a buffer, and how much memory a card has.
+#[cfg_attr(target_vendor = "apple", path = "native/metal.rs")]
+#[cfg_attr(not(target_vendor = "apple"), path = "native/vulkan.rs")]
+#[allow(unsafe_code)]
+mod native;
+mod queue;
+mod tuning;
 
-pub use backend::Gpu;
-pub use device::Adapter;
+pub use adapter::Portable;
+pub use tuning::Tuning;

@@ -4,7 +4,7 @@ use std::fs;
 
 use siskin::Device;
 
-use crate::support::{FAMILIES, Reference, copy_of, fixture, has_gpu, load};
+use crate::support::{FAMILIES, Reference, copy_of, fixture, gpus, load};
 
 /// With f32 activations only the f16 KV cache rounds, by 2^-11 of each entry.
 const EXACT_WORST_ERROR: f32 = 0.02;
@@ -27,9 +27,10 @@ fn check(device: Device) {
         for batch in [None, Some(1)] {
             let score = model.score(&reference.get::<Vec<u32>>("tokens"), batch).unwrap();
             let agreement = reference.compare(form, &score);
-            let label = format!("{family}/{path}, batch {batch:?}: {agreement:?}");
+            let label = format!("{family}/{path} on {device}, batch {batch:?}: {agreement:?}");
             println!("{label}");
-            let agrees = match device == Device::Cpu && form != "hf" {
+            let int8 = matches!((device, batch), (Device::Cpu, _) | (Device::Cuda(_), Some(1)));
+            let agrees = match int8 && form != "hf" {
                 true => agreement.mean_error < INT8_MEAN_ERROR && agreement.same_top > 0.9,
                 false => agreement.worst_error < EXACT_WORST_ERROR && agreement.same_top > 0.98,
             };
@@ -62,7 +63,7 @@ fn tiny_models_match_their_references_on_the_cpu() {
 
 #[test]
 fn tiny_models_match_their_references_on_the_gpu() {
-    if has_gpu() {
-        check(Device::Gpu);
+    for device in gpus() {
+        check(device);
     }
 }

@@ -142,10 +142,3 @@ fn the_kind_of_read_is_the_one_asked_for() {
     let report = Siskin::new().json(&[&BENCH[..], &["--io", "buffered", "--json"]].concat());
     assert_eq!(report["io"], "buffered");
 }
-
-#[test]
-fn auto_never_takes_a_software_adapter() {
-    let software = siskin_wgpu::Adapter::best().is_none_or(|adapter| adapter.is_software());
-    let plan = Siskin::new().json(&["plan", "granite/hf", "--json"]);
-    assert_eq!(plan["device"].as_str().unwrap().starts_with("CPU"), software);
-}

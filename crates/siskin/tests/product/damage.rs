@@ -6,7 +6,7 @@ use siskin::{Device, ErrorKind, LoadOptions, Model};
 
 use crate::hub::{Hub, with_hub};
 use crate::installs::{NAME, PULL, edit_bytes, edit_safetensors};
-use crate::support::{Reference, Siskin, copy_of, edit_json, fixture, has_gpu, text};
+use crate::support::{Reference, Siskin, copy_of, edit_json, fixture, gpus, text};
 
 const EXPERTS: &str = "model.layers.1.block_sparse_moe.output_linear.scales";
 const MATRIX: &str = "model.layers.0.self_attn.k_proj.weight";
@@ -55,8 +55,8 @@ fn a_run_on_the_cpu_notices_one_wrong_bit() {
 
 #[test]
 fn a_run_on_the_gpu_notices_one_wrong_bit() {
-    if has_gpu() {
-        a_run_notices_one_wrong_bit(Device::Gpu);
+    for device in gpus() {
+        a_run_notices_one_wrong_bit(device);
     }
 }
 

@@ -3,6 +3,7 @@
 mod accuracy;
 mod commands;
 mod damage;
+mod devices;
 mod faults;
 mod forms;
 mod generation;

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use siskin_cpu::{Cpu, Isa};
 use siskin_engine::{Backend, Engine, Feed, LOGIT_ROWS, Phase, Plan, Request, Runner};
+use siskin_gpu::Gpu;
 use siskin_model::{Spec, describe};
 use siskin_store::Location;
-use siskin_wgpu::{Adapter, Gpu};
 
-use crate::support::{Reference, fixture, has_gpu};
+use crate::support::{Reference, adapters, fixture};
 
 const AMPLE: u64 = 1 << 30;
 const MODELS: [&str; 8] = [
@@ -28,38 +28,54 @@ fn cpu(spec: Arc<Spec>) -> Cpu {
     Cpu::new(spec, 3, Isa::available()[0]).unwrap()
 }
 
-fn gpu(spec: Arc<Spec>) -> Gpu {
-    Gpu::new(spec, Adapter::best().unwrap()).unwrap()
+/// Opens a back end on each GPU. With `as_card`, its memory is a tier of its own.
+fn gpus(as_card: bool) -> impl Iterator<Item = impl Clone + Fn(Arc<Spec>) -> Gpu> {
+    adapters().into_iter().map(move |(_, adapter)| {
+        let device = adapter.open().unwrap();
+        move |spec| Gpu::new(spec, device.clone(), as_card).unwrap()
+    })
 }
 
-/// With no budget given, takes the least that is accepted, to the byte.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Budget {
+    Ample,
+    /// The least that is accepted, to the byte.
+    Least,
+    /// The least on a card, with this many KiB of the host's for slots.
+    LeastCard(u64),
+}
+
+fn least(accepts: impl Fn(u64) -> bool) -> u64 {
+    let halves = (0..AMPLE.ilog2()).rev().map(|power| 1 << power);
+    halves.fold(AMPLE, |budget, half| if accepts(budget - half) { budget - half } else { budget })
+}
+
 fn engine<B: Backend>(
     model: &str,
-    open: fn(Arc<Spec>) -> B,
-    budget: Option<u64>,
+    open: impl Fn(Arc<Spec>) -> B,
+    budget: Budget,
     sequences: usize,
 ) -> (Engine<B>, Plan) {
     let location = Location::at(&fixture(model)).unwrap();
     let (spec, storage) = describe(&location.checkpoint().unwrap()).unwrap();
     let spec = Arc::new(spec);
     let backend = open(spec.clone());
-    let plan = |budget| {
-        Plan::new(
-            &spec,
-            &storage,
-            &backend,
-            Request { budget, context: Some(300), sequences, text_bytes: 0, other_bytes: 0 },
-        )
+    let plan = |budget, card_budget| {
+        let context = Some(300);
+        let request =
+            Request { budget, card_budget, context, sequences, text_bytes: 0, other_bytes: 0 };
+        Plan::new(&spec, &storage, &backend, request)
     };
-    let halves = (0..AMPLE.ilog2()).rev().map(|power| 1 << power);
-    let least = || {
-        halves.fold(
-            AMPLE,
-            |budget, half| if plan(budget - half).is_ok() { budget - half } else { budget },
-        )
+    let plan = match budget {
+        Budget::Ample => plan(AMPLE, None),
+        Budget::Least => plan(least(|budget| plan(budget, None).is_ok()), None),
+        Budget::LeastCard(kibibytes) => {
+            let card = Some(least(|card| plan(AMPLE, Some(card)).is_ok()));
+            plan(least(|budget| plan(budget, card).is_ok()) + (kibibytes << 10), card)
+        }
     };
-    let plan = plan(budget.unwrap_or_else(least)).unwrap();
-    if budget.is_none() {
+    let plan = plan.unwrap();
+    if budget != Budget::Ample {
         let parts = plan.prefilling(&backend);
         assert!(parts.expert_slots < 5 && parts.total() <= plan.budget, "{parts:?}");
         assert!(
@@ -67,19 +83,10 @@ fn engine<B: Backend>(
                 || plan.streamed_bytes(&parts) > 0,
             "{model} {parts:?}"
         );
+        assert!(plan.behind_card(&backend).map(|host| host.total()) <= plan.host_budget);
     }
-    (
-        Engine::load(
-            spec.clone(),
-            &storage,
-            &location.folder,
-            backend,
-            plan.clone(),
-            Default::default(),
-        )
-        .unwrap(),
-        plan,
-    )
+    let (folder, reading) = (&location.folder, Default::default());
+    (Engine::load(spec.clone(), &storage, folder, backend, plan.clone(), reading).unwrap(), plan)
 }
 
 fn step(engine: &mut impl Runner, phase: Phase, feeds: &[Feed]) -> Vec<u32> {
@@ -102,13 +109,13 @@ fn tokens() -> Vec<u32> {
     Reference::of("gemma4").get("tokens")
 }
 
-fn check_budgets<B: Backend>(open: fn(Arc<Spec>) -> B) {
+fn check_budgets<B: Backend>(open: impl Fn(Arc<Spec>) -> B) {
     for model in MODELS {
-        let (mut ample, plan) = engine(model, open, Some(AMPLE), 1);
+        let (mut ample, plan) = engine(model, &open, Budget::Ample, 1);
         let expected = logits(&mut ample, &tokens(), plan.chunk);
         assert!(plan.chunk >= 300 && ample.statistics().experts.misses <= plan.expert_count as u64);
 
-        let (mut tight, plan) = engine(model, open, None, 1);
+        let (mut tight, plan) = engine(model, &open, Budget::Least, 1);
         for chunk in [plan.chunk, 7] {
             tight.rewind(0, 0).unwrap();
             assert!(
@@ -125,8 +132,8 @@ fn check_budgets<B: Backend>(open: fn(Arc<Spec>) -> B) {
     }
 }
 
-fn check_shared_steps<B: Backend>(model: &str, open: fn(Arc<Spec>) -> B) {
-    let (mut engine, _) = engine(model, open, Some(AMPLE), 2);
+fn check_shared_steps<B: Backend>(model: &str, open: impl Fn(Arc<Spec>) -> B) {
+    let (mut engine, _) = engine(model, open, Budget::Ample, 2);
     let tokens = tokens();
     let steps = [(Phase::Prefill, [0..200, 150..240]), (Phase::Decode, [200..201, 240..241])].map(
         |(phase, parts)| {
@@ -150,8 +157,28 @@ fn logits_are_bit_identical_from_the_smallest_budget_to_an_ample_one_on_the_cpu(
 
 #[test]
 fn logits_are_bit_identical_from_the_smallest_budget_to_an_ample_one_on_the_gpu() {
-    if has_gpu() {
-        check_budgets(gpu);
+    gpus(false).for_each(check_budgets);
+}
+
+#[test]
+fn a_small_card_gets_the_same_logits_whatever_the_host_holds_behind_it() {
+    // The pieces of a GGUF file are aligned, and those of safetensors files have to be moved.
+    for (open, model) in
+        gpus(true).flat_map(|open| ["gemma4/model.gguf", "gemma4/mlx"].map(|it| (open.clone(), it)))
+    {
+        let run = |budget| {
+            let (mut engine, plan) = engine(model, &open, budget, 1);
+            (logits(&mut engine, &tokens()[..90], plan.chunk), engine.statistics().total())
+        };
+        let (expected, whole) = run(Budget::Ample);
+        let [none, some, all] = [0, 300, 30_000].map(|kibibytes| {
+            let (logits, traffic) = run(Budget::LeastCard(kibibytes));
+            assert!(logits == expected, "{model} with {kibibytes} KiB");
+            traffic
+        });
+        assert!(none.copied_bytes == 0 && some.copied_bytes > 0, "{none:?} {some:?}");
+        assert!(none.read_bytes > some.read_bytes && some.read_bytes > all.read_bytes);
+        assert!(all.read_bytes <= whole.read_bytes, "nothing is read twice");
     }
 }
 
@@ -163,15 +190,15 @@ fn sequences_that_share_a_step_get_their_own_logits_on_the_cpu() {
 
 #[test]
 fn sequences_that_share_a_step_get_their_own_logits_on_the_gpu() {
-    if has_gpu() {
-        check_shared_steps("gemma4/mlx", gpu);
-        check_shared_steps("qwen35moe/mlx", gpu);
+    for open in gpus(false) {
+        check_shared_steps("gemma4/mlx", &open);
+        check_shared_steps("qwen35moe/mlx", &open);
     }
 }
 
 #[test]
 fn a_chunk_reads_each_expert_once_at_most() {
-    let (mut engine, plan) = engine("gemma4/mlx", cpu, None, 1);
+    let (mut engine, plan) = engine("gemma4/mlx", cpu, Budget::Least, 1);
     engine.step(Phase::Prefill, &[Feed { sequence: 0, tokens: &tokens()[..plan.chunk] }]).unwrap();
     assert!((1..=plan.expert_count as u64).contains(&engine.statistics().experts.misses));
 }

@@ -1,11 +1,11 @@
 //! Trained weights. `SISKIN_TEST_MODELS` names the `models` folder into which `siskin pull` put
-//! `granite` and `HuggingFaceTB/SmolLM2-135M-Instruct`.
+//! `granite`, and `HuggingFaceTB/SmolLM2-135M-Instruct` with `--quantize none`.
 
 use std::path::PathBuf;
 
 use siskin::{Device, LoadOptions, Model};
 
-use crate::support::{Reference, Siskin, fixture, has_gpu, load, read_json, skip, text};
+use crate::support::{Reference, Siskin, fixture, gpus, load, read_json, skip, text};
 
 const SMOLLM2: &str = "HuggingFaceTB--SmolLM2-135M-Instruct";
 
@@ -18,7 +18,13 @@ fn installed(name: &str) -> Option<PathBuf> {
     path
 }
 
-fn check_agreement(name: &str, reference: &str, device: Device, batches: &[Option<usize>]) {
+fn check_agreement(
+    name: &str,
+    reference: &str,
+    device: Device,
+    batches: &[Option<usize>],
+    same_top: f32,
+) {
     let Some(path) = installed(name) else { return };
     let reference = Reference(read_json(fixture(reference)));
     let mut model = load(path, device);
@@ -30,13 +36,15 @@ fn check_agreement(name: &str, reference: &str, device: Device, batches: &[Optio
     for &batch in batches {
         let agreement = reference.compare("hf", &model.score(&tokens, batch).unwrap());
         println!("{name} on {device:?}, batch {batch:?}: {agreement:?}");
-        assert!(agreement.same_top >= 0.95, "{agreement:?}");
+        assert!(agreement.same_top >= same_top, "{agreement:?}");
     }
 }
 
+/// It is installed unquantized. So small a model loses a twentieth of its top tokens at 8 bits, in
+/// llama.cpp too, which would hide a fault.
 #[test]
 fn smollm2_agrees_with_transformers() {
-    check_agreement(SMOLLM2, "real-smollm2.json", Device::Cpu, &[None, Some(1)]);
+    check_agreement(SMOLLM2, "real-smollm2.json", Device::Cpu, &[None, Some(1)], 0.99);
 }
 
 #[test]
@@ -57,13 +65,15 @@ fn smollm2_answers_in_less_memory_than_its_weights_take() {
 
 #[test]
 fn granite_agrees_with_transformers_on_the_cpu() {
-    check_agreement("granite", "real-granite.json", Device::Cpu, &[None, Some(1)]);
+    check_agreement("granite", "real-granite.json", Device::Cpu, &[None, Some(1)], 0.95);
 }
 
 #[test]
 fn granite_agrees_with_transformers_on_the_gpu() {
-    if has_gpu() {
-        check_agreement("granite", "real-granite.json", Device::Gpu, &[None]);
+    for device in gpus() {
+        // CUDA decodes in other arithmetic than it prefills in, and lavapipe is slow to decode.
+        let batches = &[None, Some(1)][..if device == Device::Cuda(0) { 2 } else { 1 }];
+        check_agreement("granite", "real-granite.json", device, batches, 0.95);
     }
 }
 
@@ -100,7 +110,7 @@ fn granite_answers_in_600_mib_on_the_cpu() {
 
 #[test]
 fn granite_answers_in_600_mib_on_the_gpu() {
-    if has_gpu() {
-        check_answer("gpu");
+    for device in gpus() {
+        check_answer(&device.to_string());
     }
 }

@@ -6,7 +6,11 @@ use std::process::{Command, Stdio};
 use serde::Deserialize;
 use serde_json::Value;
 use siskin::{Device, LoadOptions, Model, Score};
+use siskin_cuda::Card;
+use siskin_gpu::Adapter;
 pub use siskin_model::testing::skip;
+use siskin_model::testing::skip_without_card;
+use siskin_wgpu::Portable;
 use tempfile::TempDir;
 
 pub const FAMILIES: [&str; 8] =
@@ -53,12 +57,23 @@ pub struct Agreement {
     pub same_top: f32,
 }
 
-pub fn has_gpu() -> bool {
-    let found = siskin_wgpu::Adapter::best().is_some();
-    if !found {
-        skip("there is no Vulkan or Metal adapter");
+/// The first GPU of each driver, and how to ask for it.
+pub fn adapters() -> Vec<(Device, Box<dyn Adapter>)> {
+    let mut all = Vec::<(Device, Box<dyn Adapter>)>::new();
+    match Card::all().unwrap_or_default().into_iter().next() {
+        Some(card) => all.push((Device::Cuda(0), Box::new(card))),
+        None => skip_without_card(),
     }
-    found
+    let portable = if cfg!(target_vendor = "apple") { Device::Metal } else { Device::Vulkan };
+    match Portable::all().into_iter().next() {
+        Some(adapter) => all.push((portable(0), Box::new(adapter))),
+        None => skip("there is no Vulkan or Metal adapter"),
+    }
+    all
+}
+
+pub fn gpus() -> impl Iterator<Item = Device> {
+    adapters().into_iter().map(|(device, _)| device)
 }
 
 pub fn load(path: impl AsRef<Path>, device: Device) -> Model {

@@ -4,109 +4,142 @@
 struct Parameters {
     queries: u32,
     partials: u32,
-    position: u32,
+    // A table of the first row's position, the tiles in a span, and the number of spans.
+    place: u32,
     window: u32,
     ring: u32,
-    span_tiles: u32,
-    spans: u32,
+    rows: u32,
     scale: f32,
 }
 
-const TILE = THREADS;
-const WORDS = SIZE / 2;
-const OWN_WORDS = (WORDS + THREADS - 1) / THREADS;
+const TILE = 64u;
+const OCTETS = SIZE / 8;
+// The threads that share a position's scores, and those that share an octet of the values.
+const SCORERS = THREADS / TILE;
+const SUMMERS = min(THREADS / OCTETS, 8u);
 const FLOOR = -1e30;
 
+// The queries, and at the end one head's sums.
+var<workgroup> quads: array<vec4<f32>, max(GROUP, SUMMERS) * SIZE / 4>;
 var<workgroup> scores: array<array<f32, TILE>, GROUP>;
-var<workgroup> tops: array<f32, GROUP>;
-var<workgroup> fades: array<f32, GROUP>;
-var<workgroup> totals: array<f32, GROUP>;
+var<workgroup> weights: array<array<f32, TILE>, GROUP>;
+var<workgroup> tops: array<array<f32, GROUP>, 2>;
+var<workgroup> totals: array<f32, SUMMERS>;
 
-fn key_at(position: u32, kv_head: u32) -> u32 {
-    return (position % p.ring * KV_HEADS + kv_head) * SIZE;
+// Eight lanes of a position's key, or of its value from octet OCTETS on.
+fn cached(slot: u32, kv_head: u32, octet: u32) -> mat2x4<f32> {
+    let at = 4 * ((select(slot - p.ring, slot, slot < p.ring) * KV_HEADS + kv_head) * 2 * OCTETS + octet);
+    return mat2x4(
+        vec4(unpack2x16float(data[at]), unpack2x16float(data[at + 1])),
+        vec4(unpack2x16float(data[at + 2]), unpack2x16float(data[at + 3])),
+    );
 }
 
-fn score(queries: u32, key: u32, place: u32) {
+fn score(thread: u32, slot: u32, kv_head: u32, count: u32) {
+    let place = thread / SCORERS;
     var sums = array<f32, GROUP>();
-    for (var word = 0u; word < WORDS; word += 2) {
-        let keys = vec4(unpack2x16float(data[key + word]), unpack2x16float(data[key + word + 1]));
-        for (var head = 0u; head < GROUP; head++) {
-            sums[head] += dot(keys, load4(queries + head * QUERY_STRIDE + 2 * word));
+    for (var turn = 0u; turn < (OCTETS + SCORERS - 1) / SCORERS; turn++) {
+        let octet = turn * SCORERS + thread % SCORERS;
+        if OCTETS % SCORERS == 0 || octet < OCTETS {
+            let key = cached(slot + min(place, count - 1), kv_head, octet);
+            for (var head = 0u; head < GROUP; head++) {
+                let query = head * SIZE / 4 + 2 * octet;
+                sums[head] += dot(key[0], quads[query]) + dot(key[1], quads[query + 1]);
+            }
         }
     }
-    for (var head = 0u; head < GROUP; head++) {
-        scores[head][place] = sums[head] * p.scale;
+    for (var scorer = 0u; scorer < SCORERS; scorer++) {
+        for (var head = 0u; head < GROUP && thread % SCORERS == scorer; head++) {
+            let sum = sums[head] * p.scale + select(scores[head][place], 0, scorer == 0);
+            scores[head][place] = select(FLOOR, sum, place < count);
+        }
+        workgroupBarrier();
     }
 }
 
-// Turns one head's scores into weights.
-fn weigh(head: u32, count: u32) {
-    var top = tops[head];
-    for (var place = 0u; place < count; place++) {
-        top = max(top, scores[head][place]);
+// Turns the scores into weights. The tops so far are at `turn`, and the new ones go beside them.
+fn weigh(thread: u32, turn: u32) {
+    for (var at = thread; at < GROUP * TILE; at += THREADS) {
+        let head = at / TILE;
+        var top = tops[turn][head];
+        for (var place = 0u; place < TILE; place++) {
+            top = max(top, scores[head][place]);
+        }
+        weights[head][at % TILE] = exp(scores[head][at % TILE] - top);
+        if at % TILE == 0 {
+            tops[1 - turn][head] = top;
+        }
     }
-    fades[head] = exp(max(tops[head] - top, -80.0));
-    var total = totals[head] * fades[head];
-    for (var place = 0u; place < count; place++) {
-        let weight = exp(scores[head][place] - top);
-        scores[head][place] = weight;
-        total += weight;
-    }
-    tops[head] = top;
-    totals[head] = total;
+    workgroupBarrier();
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let first_head = group.y * QUERY_HEADS + group.x * GROUP;
-    let end = p.position + group.y + 1;
-    let start = end - min(end, p.window);
-    let first_tile = start / TILE + group.z * p.span_tiles;
-    let end_tile = min(first_tile + p.span_tiles, (end - 1) / TILE + 1);
-
-    for (var head = thread; head < GROUP; head += THREADS) {
-        tops[head] = FLOOR;
-        totals[head] = 0.0;
+    let spans = tables[p.place + 2];
+    if group.z >= spans {
+        return;
     }
-    var sums = array<array<vec2<f32>, GROUP>, OWN_WORDS>();
+    let first_head = group.y * QUERY_HEADS + group.x * GROUP;
+    let end = tables[p.place] + group.y + 1;
+    let start = end - min(end, p.window);
+    let first_tile = start / TILE + group.z * tables[p.place + 1];
+    let end_tile = min(first_tile + tables[p.place + 1], (end - 1) / TILE + 1);
+
+    for (var quad = thread; quad < GROUP * SIZE / 4; quad += THREADS) {
+        quads[quad] = load4(p.queries + (first_head + 4 * quad / SIZE) * QUERY_STRIDE + 4 * quad % SIZE);
+    }
+    if thread < GROUP {
+        tops[0][thread] = FLOOR;
+    }
+    workgroupBarrier();
+
+    let summer = thread / OCTETS;
+    var sums = array<mat2x4<f32>, GROUP>();
+    var own_totals = array<f32, GROUP>();
+    var turn = 0u;
     for (var tile = first_tile; tile < end_tile; tile++) {
         let first = max(start, tile * TILE);
         let count = min(end, (tile + 1) * TILE) - first;
-        if thread < count {
-            score(p.queries + first_head * QUERY_STRIDE, key_at(first + thread, group.x), thread);
+        let slot = first % p.ring;
+        score(thread, slot, group.x, count);
+        weigh(thread, turn);
+        for (var head = 0u; head < GROUP; head++) {
+            let fade = exp(max(tops[turn][head] - tops[1 - turn][head], -80.0));
+            sums[head] *= fade;
+            own_totals[head] *= fade;
         }
-        workgroupBarrier();
-        for (var head = thread; head < GROUP; head += THREADS) {
-            weigh(head, count);
-        }
-        workgroupBarrier();
-        for (var own = 0u; own < OWN_WORDS; own++) {
-            let word = min(own * THREADS + thread, WORDS - 1);
+        turn = 1 - turn;
+        for (var place = summer; place < count && summer < SUMMERS; place += SUMMERS) {
+            let value = cached(slot + place, group.x, OCTETS + thread % OCTETS);
             for (var head = 0u; head < GROUP; head++) {
-                sums[own][head] *= fades[head];
-            }
-            for (var place = 0u; place < count; place++) {
-                let values = unpack2x16float(data[key_at(first + place, group.x) + WORDS + word]);
-                for (var head = 0u; head < GROUP; head++) {
-                    sums[own][head] += scores[head][place] * values;
-                }
+                sums[head] += value * weights[head][place];
+                own_totals[head] += weights[head][place];
             }
         }
-        workgroupBarrier();
     }
 
     for (var head = 0u; head < GROUP; head++) {
-        let partial = p.partials + ((first_head + head) * p.spans + group.z) * (SIZE + 2);
-        for (var own = 0u; own < OWN_WORDS; own++) {
-            let word = own * THREADS + thread;
-            if word < WORDS {
-                scratch[partial + 2 * word] = sums[own][head].x;
-                scratch[partial + 2 * word + 1] = sums[own][head].y;
+        workgroupBarrier();
+        if summer < SUMMERS {
+            quads[2 * thread] = sums[head][0];
+            quads[2 * thread + 1] = sums[head][1];
+            if thread % OCTETS == 0 {
+                totals[summer] = own_totals[head];
             }
         }
-        if thread == 0 {
-            scratch[partial + SIZE] = tops[head];
-            scratch[partial + SIZE + 1] = totals[head];
+        workgroupBarrier();
+        let partial = p.partials + ((first_head + head) * spans + group.z) * PARTIAL_FLOATS;
+        for (var quad = thread; quad < SIZE / 4; quad += THREADS) {
+            var sum = vec4(0.0);
+            var total = 0.0;
+            for (var other = 0u; other < SUMMERS; other++) {
+                sum += quads[other * SIZE / 4 + quad];
+                total += totals[other];
+            }
+            store4(partial + 4 * quad, sum);
+            if quad == 0 {
+                store4(partial + SIZE, vec4(tops[turn][head], total, 0, 0));
+            }
         }
     }
 }

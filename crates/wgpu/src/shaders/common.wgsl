@@ -9,23 +9,50 @@
 var<immediate> p: Parameters;
 
 const NONE = 0xffffffffu;
-const THREADS = 64u;
 
-var<workgroup> terms: array<f32, THREADS>;
+var<workgroup> team_totals: array<vec4<f32>, THREADS / TEAM>;
 
-// The sum of every thread's term, in a fixed order. A kernel may call it once.
-fn workgroup_sum(thread: u32, term: f32) -> f32 {
-    terms[thread] = term;
-    workgroupBarrier();
-    var sum = 0.0;
-    for (var at = 0u; at < THREADS; at++) {
-        sum += terms[at];
+// The sums of every thread's terms, in a fixed order. A barrier must part two calls.
+fn workgroup_sums(thread: u32, terms: vec4<f32>) -> vec4<f32> {
+    let own = team_sums(thread, terms);
+    if thread % TEAM == 0 {
+        team_totals[thread / TEAM] = own;
     }
-    return sum;
+    workgroupBarrier();
+    var sums = vec4(0.0);
+    for (var team = 0u; team < THREADS / TEAM; team++) {
+        sums += team_totals[team];
+    }
+    return sums;
 }
 
+// What an RMS norm scales by, given each thread's sum of squares.
+fn inverse_rms(thread: u32, squares: f32, count: u32, epsilon: f32) -> f32 {
+    return inverseSqrt(workgroup_sums(thread, vec4(squares, 0, 0, 0)).x / f32(count) + epsilon);
+}
+
+// Unlike `min`, this keeps a NaN, which is how the engine learns of damaged weights.
+fn cut(x: vec4<f32>, limit: f32) -> vec4<f32> {
+    return select(x, vec4(limit), x > vec4(limit));
+}
+
+fn store4(at: u32, values: vec4<f32>) {
+    let first = at / 4 * 4;
+    scratch[first] = values.x;
+    scratch[first + 1] = values.y;
+    scratch[first + 2] = values.z;
+    scratch[first + 3] = values.w;
+}
+
+fn vector4(at: u32) -> vec4<f32> {
+    let first = at / 4 * 4;
+    return vec4(vectors[first], vectors[first + 1], vectors[first + 2], vectors[first + 3]);
+}
+
+// Like the two above, this takes a multiple of four, and rounds so that a compiler can see that.
 fn load4(at: u32) -> vec4<f32> {
-    return vec4(scratch[at], scratch[at + 1], scratch[at + 2], scratch[at + 3]);
+    let first = at / 4 * 4;
+    return vec4(scratch[first], scratch[first + 1], scratch[first + 2], scratch[first + 3]);
 }
 
 fn sigmoid(x: f32) -> f32 {

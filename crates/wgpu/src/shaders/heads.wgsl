@@ -14,7 +14,8 @@ struct Parameters {
     pairs: u32,
     // From a pair's first lane to its second.
     distance: u32,
-    position: u32,
+    // A table that begins with the first row's position.
+    place: u32,
     ring: u32,
 }
 
@@ -51,7 +52,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var lane = thread; lane < SIZE; lane += THREADS) {
         squares += scratch[source + lane] * scratch[source + lane];
     }
-    let inverse = inverseSqrt(workgroup_sum(thread, squares) / f32(SIZE) + p.epsilon);
+    let inverse = inverse_rms(thread, squares, SIZE, p.epsilon);
     for (var lane = thread; lane < SIZE; lane += THREADS) {
         var value = scratch[source + lane];
         if weights != NONE {
@@ -70,7 +71,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             scratch[source + 2 * word] = two.x;
             scratch[source + 2 * word + 1] = two.y;
         } else {
-            let place = (p.position + row) % p.ring * 2 * KV_HEADS + entry;
+            let place = (tables[p.place] + row) % p.ring * 2 * KV_HEADS + entry;
             data[place * (SIZE / 2) + word] = pack2x16float(clamp(two, vec2(-65504.0), vec2(65504.0)));
         }
     }

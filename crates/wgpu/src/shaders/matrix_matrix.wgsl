@@ -13,16 +13,13 @@ fn four_inputs(quad: u32, first: u32) -> mat4x4<f32> {
 // Column `c` of the sums is input `input + c`, and its lanes are rows 16 apart.
 fn write(job: Job, row: u32, input: u32, sums: mat4x4<f32>) {
     for (var at = 0u; at < 16; at++) {
-        let own_row = row + at % 4 * 16;
-        if own_row < job.weights.rows && input + at / 4 < job.inputs {
-            write_output(job, input + at / 4, own_row, sums[at / 4][at % 4]);
-        }
+        write_output(job, input + at / 4, row + at % 4 * 16, sums[at / 4][at % 4]);
     }
 }
 
-@compute @workgroup_size(THREADS)
+@compute @workgroup_size(64)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let job = job_at(group.z);
+    let job = job_at(p.last, group.z, p.columns);
     let first_row = 64 * group.x;
     let first_input = 32 * group.y;
     if first_row >= job.weights.rows || first_input >= job.inputs {
@@ -30,7 +27,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     }
     let octets = p.columns / 8;
     let loaded_row = min(first_row + thread, job.weights.rows - 1);
-    let loaded_input = input_at(job, min(first_input + thread % 32, job.inputs - 1));
+    let loaded_input = operand_at(operand_row(job, first_input + thread % 32));
     let row = thread % 16;
     let input = thread / 16 * 8;
 

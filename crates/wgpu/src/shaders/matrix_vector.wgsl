@@ -1,41 +1,54 @@
-// A workgroup multiplies eight rows by one input. Each half of it takes four rows, and its
-// threads take turns along them.
+// A workgroup multiplies some rows by one input, which it first norms or gates into shared memory.
+// Each team takes two rows, and its threads take turns along them.
 
-const TEAM = THREADS / 2;
+// The octets in shared memory at a time.
+const PASS = 512u;
 
-var<workgroup> sums: array<vec4<f32>, THREADS>;
+// Halves of octets lie apart, so that a team's loads meet no bank twice.
+var<workgroup> staged: array<array<vec4<f32>, PASS>, 2>;
 
 fn row_dot(job: Job, row: u32, octet: u32, values: mat2x4<f32>) -> f32 {
     let weights = decode(job.weights, min(row, job.weights.rows - 1), octet);
     return dot(weights[0], values[0]) + dot(weights[1], values[1]);
 }
 
+fn rows_dot(job: Job, row: u32, start: u32, octet: u32) -> vec2<f32> {
+    let values = mat2x4(staged[0][octet], staged[1][octet]);
+    return vec2(row_dot(job, row, start + octet, values), row_dot(job, row + 1, start + octet, values));
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let job = job_at(group.z);
-    if 8 * group.x >= job.weights.rows || group.y >= job.inputs {
+    let job = job_at(p.last, group.z, p.columns);
+    let first_row = group.x * (THREADS / TEAM * 2);
+    if first_row >= job.weights.rows || group.y >= job.inputs {
         return;
     }
-    let input = input_at(job, group.y);
-    let row = 8 * group.x + thread / TEAM * 4;
-    var sum = vec4(0.0);
-    for (var octet = thread % TEAM; octet < p.columns / 8; octet += TEAM) {
-        let values = mat2x4(load4(input + 8 * octet), load4(input + 8 * octet + 4));
-        sum += vec4(
-            row_dot(job, row, octet, values),
-            row_dot(job, row + 1, octet, values),
-            row_dot(job, row + 2, octet, values),
-            row_dot(job, row + 3, octet, values),
-        );
-    }
-    sums[thread] = sum;
-    workgroupBarrier();
-
-    if thread < 8 && 8 * group.x + thread < job.weights.rows {
-        var total = 0.0;
-        for (var member = 0u; member < TEAM; member++) {
-            total += sums[thread / 4 * TEAM + member][thread % 4];
+    let input = operand_at(operand_row(job, group.y));
+    let row = first_row + thread / TEAM * 2;
+    var sums = vec2(0.0);
+    for (var start = 0u; start < p.columns / 8; start += PASS) {
+        let count = min(PASS, p.columns / 8 - start);
+        if start > 0 {
+            workgroupBarrier();
         }
-        write_output(job, group.y, 8 * group.x + thread, total);
+        for (var quad = thread; quad < 2 * count; quad += THREADS) {
+            staged[quad % 2][quad / 2] = operand_quad(input, 8 * start + 4 * quad);
+        }
+        workgroupBarrier();
+        // Four turns at once keep enough loads in flight.
+        var octet = thread % TEAM;
+        for (; octet + 3 * TEAM < count; octet += 4 * TEAM) {
+            sums += rows_dot(job, row, start, octet) + rows_dot(job, row, start, octet + TEAM)
+                + rows_dot(job, row, start, octet + 2 * TEAM) + rows_dot(job, row, start, octet + 3 * TEAM);
+        }
+        for (; octet < count; octet += TEAM) {
+            sums += rows_dot(job, row, start, octet);
+        }
+    }
+    let totals = team_sums(thread, vec4(sums, 0, 0)) * operand_scale(thread);
+    if thread % TEAM == 0 {
+        write_output(job, group.y, row, totals.x);
+        write_output(job, group.y, row + 1, totals.y);
     }
 }

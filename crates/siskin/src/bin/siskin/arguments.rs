@@ -30,6 +30,12 @@ pub enum Command {
         /// An installed name or a hub id
         model: String,
     },
+    /// Show what --device can be
+    Devices {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Show where each MiB of the budget goes
     Plan(Plan),
     /// Measure how well a model predicts a text
@@ -45,12 +51,14 @@ pub struct Load {
     /// The most memory for the whole process, such as 2GiB [default: what is available]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Loading")]
     memory: Option<u64>,
+    /// The most memory on a graphics card, such as 6GiB [default: what is free]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Loading")]
+    gpu_memory: Option<u64>,
     /// The most tokens in a prompt and its answer [default: 4096, or more as fits]
     #[arg(long, value_name = "N", help_heading = "Loading")]
     context: Option<NonZero<usize>>,
-    /// Where to compute
+    /// Where to compute: auto, cpu, gpu, or cuda, vulkan or metal with an optional :INDEX
     #[arg(long, default_value = "auto", help_heading = "Loading")]
-    #[arg(value_parser = one_of([("auto", Device::Auto), ("cpu", Device::Cpu), ("gpu", Device::Gpu)]))]
     device: Device,
     /// Compute threads on the CPU [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Loading")]
@@ -65,6 +73,7 @@ impl Load {
     pub fn options(&self) -> LoadOptions {
         let mut options = LoadOptions::default();
         options.memory = self.memory;
+        options.gpu_memory = self.gpu_memory;
         options.context = self.context.map(NonZero::get);
         options.device = self.device;
         options.threads = self.threads.map(NonZero::get);

@@ -54,6 +54,9 @@ fn print_report(plan: &Plan, report: &BenchReport) -> Result {
         report.decode_tokens_per_second,
         100.0 * report.hit_rate
     )?;
+    if let Some(bytes) = report.bus_bytes_per_token {
+        writeln!(out, "Bus      {:8.0} MB of weights for each", bytes as f64 / 1e6)?;
+    }
 
     writeln!(out, "\nOne token      ms  share  GB/s of weights")?;
     for phase in &report.phases {

@@ -32,6 +32,7 @@ fn main() -> ExitCode {
         Command::List => models::list(),
         Command::Verify { model } => models::verify(&model),
         Command::Remove { model } => models::remove(&model),
+        Command::Devices { json } => reports::devices(json),
         Command::Plan(arguments) => reports::plan(arguments),
         Command::Score(arguments) => reports::score(arguments),
         Command::Bench(arguments) => bench::bench(arguments),

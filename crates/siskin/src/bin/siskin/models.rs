@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
-use siskin::{InstalledModel, Model, PullOptions, Store};
+use siskin::{InstalledModel, Model, Plan, PullOptions, Store};
 
 use crate::arguments::{Load, Pull};
 use crate::progress::PullDisplay;
@@ -43,7 +43,15 @@ pub fn remove(model: &str) -> Result {
 
 /// Loads a model, pulling it first if it has to.
 pub fn load(load: &Load, quiet: bool) -> Result<Model> {
-    Ok(Model::load(find(&load.model, quiet)?, &load.options())?)
+    let model = Model::load(find(&load.model, quiet)?, &load.options())?;
+    if !quiet {
+        note_passed_over(model.plan());
+    }
+    Ok(model)
+}
+
+pub fn note_passed_over(Plan { passed_over, device, .. }: &Plan) {
+    passed_over.iter().for_each(|reason| note(format_args!("Using {device}, and not {reason}")));
 }
 
 pub fn find(model: &str, quiet: bool) -> Result<PathBuf> {

@@ -1,10 +1,10 @@
-//! `plan` and `score`.
+//! `devices`, `plan` and `score`.
 
 use std::io::{Write, stdout};
 use std::num::NonZero;
 
 use serde::Serialize;
-use siskin::Plan;
+use siskin::{DeviceInfo, Devices, Plan, PlanParts};
 
 use crate::{Result, arguments, input, models};
 
@@ -16,39 +16,62 @@ pub fn mebibytes(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 20)
 }
 
+pub fn devices(json: bool) -> Result {
+    let devices = Devices::find();
+    if json {
+        return print_json(&devices);
+    }
+    let mut out = stdout().lock();
+    for DeviceInfo { device, name, kind, memory_bytes, .. } in &devices.found {
+        let memory = memory_bytes.map_or(String::new(), |it| format!(", {:.0} MiB", mebibytes(it)));
+        writeln!(out, "{device:10}{kind:12}{name}{memory}")?;
+    }
+    Ok(devices.missing.iter().try_for_each(|reason| writeln!(out, "No {reason}."))?)
+}
+
 pub fn plan(arguments::Plan { load, json }: arguments::Plan) -> Result {
     let plan = models::store_for(&load.model)?.plan(&load.model, &load.options())?;
     if json {
         return print_json(&plan);
     }
-    let Plan { family, device, context, parts, experts, expert_slots, .. } = &plan;
-    let streamed = match plan.streamed_dense_bytes {
+    models::note_passed_over(&plan);
+    writeln!(stdout(), "{} on {}, decoding at the end of the context", plan.family, plan.device)?;
+    let mut dense = match plan.streamed_dense_bytes {
         0 => "all that every token uses".into(),
         bytes => format!("{:.0} MiB more are read for every token", mebibytes(bytes)),
     };
+    let mut title = "";
+    if let Some(gpu) = &plan.gpu {
+        let budgets = [gpu.budget_bytes, gpu.least_budget_bytes];
+        print_parts(&plan, "On the GPU\n", &gpu.parts, dense, gpu.expert_slots, budgets)?;
+        (title, dense) = ("On the host\n", "those that the GPU has no room for".into());
+    }
+    let budgets = [plan.budget_bytes, plan.least_budget_bytes];
+    print_parts(&plan, title, &plan.parts, dense, plan.expert_slots, budgets)
+}
+
+fn print_parts(
+    plan: &Plan,
+    title: &str,
+    parts: &PlanParts,
+    dense: String,
+    expert_slots: usize,
+    [budget, least]: [u64; 2],
+) -> Result {
+    let chunks = format!("prompts go in chunks of {} tokens", plan.prefill_chunk);
     let rows = [
-        ("Shared weights", parts.dense_bytes, streamed),
-        ("Expert cache", parts.expert_bytes, format!("{expert_slots} of {experts} experts")),
-        ("KV cache", parts.kv_bytes, format!("{context} tokens")),
-        (
-            "Scratch",
-            parts.scratch_bytes,
-            format!("prompts go in chunks of {} tokens", plan.prefill_chunk),
-        ),
+        ("Shared weights", parts.dense_bytes, dense),
+        ("Expert cache", parts.expert_bytes, format!("{expert_slots} of {} experts", plan.experts)),
+        ("KV cache", parts.kv_bytes, format!("{} tokens", plan.context)),
+        ("Scratch", parts.scratch_bytes, chunks),
         ("Tokenizer", parts.tokenizer_bytes, String::new()),
         ("Program", parts.program_bytes, String::new()),
         ("Unused", parts.unused_bytes, String::new()),
-        (
-            "Budget",
-            plan.budget_bytes,
-            format!("the least that runs is {} MiB", mebibytes(plan.least_budget_bytes)),
-        ),
+        ("Budget", budget, format!("the least that runs is {} MiB", mebibytes(least))),
     ];
     let mut out = stdout().lock();
-    writeln!(out, "{family} on {device}, decoding at the end of the context\n")?;
-    for (name, bytes, detail) in
-        rows.into_iter().filter(|row| *experts > 0 || row.0 != "Expert cache")
-    {
+    write!(out, "\n{title}")?;
+    for (name, bytes, detail) in rows.into_iter().filter(|row| row.1 > 0) {
         writeln!(out, "{}", format!("{name:15}{:9.1} MiB  {detail}", mebibytes(bytes)).trim_end())?;
     }
     Ok(())

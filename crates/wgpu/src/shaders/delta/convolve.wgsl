@@ -8,7 +8,7 @@ struct Parameters {
     fresh: u32,
 }
 
-@compute @workgroup_size(THREADS)
+@compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x >= CHANNELS {
         return;

@@ -14,7 +14,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var lane = thread; lane < VALUE_SIZE; lane += THREADS) {
         squares += scratch[p.answers + head + lane] * scratch[p.answers + head + lane];
     }
-    let inverse = inverseSqrt(workgroup_sum(thread, squares) / f32(VALUE_SIZE) + p.epsilon);
+    let inverse = inverse_rms(thread, squares, VALUE_SIZE, p.epsilon);
     for (var lane = thread; lane < VALUE_SIZE; lane += THREADS) {
         let gate = scratch[p.gates + head + lane];
         scratch[p.answers + head + lane] *= inverse * vectors[p.weights + lane] * gate * sigmoid(gate);

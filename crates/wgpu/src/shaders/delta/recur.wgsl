@@ -18,7 +18,7 @@ fn softplus(x: f32) -> f32 {
     return max(x, 0.0) + select(log(1 + small), small * (1 - small * (0.5 - small / 3)), small < 0.02);
 }
 
-@compute @workgroup_size(THREADS)
+@compute @workgroup_size(64)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x >= VALUE_WIDTH {
         return;

@@ -1,0 +1,106 @@
+// Comes before every kernel. Offsets into `scratch` and `vectors` count floats.
+
+#pragma once
+
+#include "instructions.cuh"
+
+constexpr u32 NONE = 0xffffffffu;
+constexpr u32 WARP = 32;
+// Of a block, unless its kernel says otherwise.
+constexpr u32 THREADS = 256;
+
+// Every kernel's only argument. `Shape` is what a model fixes, and `Parameters` the rest.
+template <class Parameters, class Shape>
+struct Launch {
+    float* scratch;
+    const float* vectors;
+    const u32* tables;
+    // A slab of weights, or a layer's cache.
+    u8* data;
+    union {
+        Shape shape;
+        u32 shape_words[6];
+    };
+    union {
+        Parameters p;
+        u32 parameter_words[12];
+    };
+};
+
+struct Shapeless {};
+
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+
+template <class T>
+DEVICE T& as(void* address) {
+    return *static_cast<T*>(address);
+}
+
+template <class T>
+DEVICE const T& as(const void* address) {
+    return *static_cast<const T*>(address);
+}
+
+DEVICE u32 ceiling(u32 count, u32 unit) {
+    return (count + unit - 1) / unit;
+}
+
+DEVICE float4 operator+(float4 a, float4 b) {
+    return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
+DEVICE float4 operator*(float4 a, float4 b) {
+    return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
+DEVICE float4 operator*(float4 a, float b) {
+    return a * float4{b, b, b, b};
+}
+
+DEVICE float dot(float4 a, float4 b) {
+    return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+}
+
+DEVICE float sigmoid(float x) {
+    return __fdividef(1, 1 + __expf(-x));
+}
+
+// Unlike `fminf` and `fmaxf`, this keeps a NaN, which is how the engine learns of damaged weights.
+DEVICE float clamp(float x, float limit) {
+    return x > limit ? limit : x < -limit ? -limit : x;
+}
+
+DEVICE u32 saturated_halves(float low, float high) {
+    return halves(clamp(low, 65504), clamp(high, 65504));
+}
+
+// The sum over each `team` adjacent lanes. The whole warp must call it.
+DEVICE float team_sum(float term, u32 team = WARP) {
+    UNROLL for (u32 distance = WARP / 2; distance > 0; distance /= 2) {
+        if (distance < team) term += exchange(term, distance);
+    }
+    return term;
+}
+
+// The sums over the block, in a fixed order.
+template <u32 BLOCK, u32 COUNT>
+DEVICE void block_sums(float (&terms)[COUNT]) {
+    __shared__ float warps[COUNT][BLOCK / WARP];
+    const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
+    UNROLL for (u32 at = 0; at < COUNT; at++) {
+        float sum = team_sum(terms[at]);
+        if (thread % WARP == 0) warps[at][thread / WARP] = sum;
+    }
+    __syncthreads();
+    UNROLL for (u32 at = 0; at < COUNT; at++) {
+        terms[at] = team_sum(warps[at][thread % (BLOCK / WARP)], BLOCK / WARP);
+    }
+}
+
+// What an RMS norm scales by, given each thread's sum of squares. A kernel may call it once.
+template <u32 BLOCK = THREADS>
+DEVICE float inverse_rms(float squares, u32 count, float epsilon) {
+    float sums[1] = {squares};
+    block_sums<BLOCK>(sums);
+    return rsqrtf(sums[0] / count + epsilon);
+}

@@ -1,0 +1,119 @@
+// The gated delta net. Its state is the memories by value lane, and then the last inputs, as f32.
+
+#pragma once
+
+#include "common.cuh"
+
+constexpr u32 MAX_TAPS = 8, MAX_KEY_SIZE = 256;
+// Added to the square of a query's or a key's length.
+constexpr float LENGTH_EPSILON = 1e-6f;
+
+struct DeltaHeads {
+    u32 key_heads, key_size, value_heads, value_size, taps, alternating;
+
+    DEVICE u32 key_width() const {
+        return key_heads * key_size;
+    }
+
+    DEVICE u32 value_width() const {
+        return value_heads * value_size;
+    }
+
+    DEVICE u32 channels() const {
+        return 2 * key_width() + value_width();
+    }
+};
+
+struct Convolve {
+    u32 mixed, weights, rows;
+    // Whether the sequence begins here, so that the state is stale.
+    u32 fresh;
+};
+
+// A thread takes one channel through a run of rows, in place.
+KERNEL(THREADS) convolve(const Launch<Convolve, DeltaHeads> l) {
+    const u32 channel = blockIdx.x * THREADS + threadIdx.x, channels = l.shape.channels(), taps = l.shape.taps;
+    if (channel >= channels) return;
+    float* history = &as<float>(l.data) + l.shape.key_size * l.shape.value_width() + channel;
+    // Both by age.
+    float window[MAX_TAPS] = {}, weights[MAX_TAPS] = {};
+    UNROLL for (u32 age = 0; age < MAX_TAPS; age++) {
+        if (age < taps) weights[age] = l.vectors[l.p.weights + (taps - 1 - age) * channels + channel];
+        if (age + 1 < taps && !l.p.fresh) window[age] = history[age * channels];
+    }
+    for (u32 row = 0; row < l.p.rows; row++) {
+        float& value = l.scratch[l.p.mixed + row * channels + channel];
+        UNROLL for (u32 age = MAX_TAPS - 1; age > 0; age--) window[age] = age < taps ? window[age - 1] : 0;
+        window[0] = value;
+        float sum = 0;
+        UNROLL for (u32 age = 0; age < MAX_TAPS; age++) sum += window[age] * weights[age];
+        value = sum * sigmoid(sum);
+    }
+    UNROLL for (u32 age = 0; age < MAX_TAPS; age++) {
+        if (age + 1 < taps) history[age * channels] = window[age];
+    }
+}
+
+struct Recur {
+    u32 mixed, decays, strengths, decay_rates, decay_biases, output, rows, fresh;
+};
+
+// A warp takes one value lane of one memory through a run of rows.
+KERNEL(THREADS) recur(const Launch<Recur, DeltaHeads> l) {
+    constexpr u32 OWN = MAX_KEY_SIZE / WARP;
+    const Recur& p = l.p;
+    const DeltaHeads& s = l.shape;
+    const u32 value_lane = (blockIdx.x * THREADS + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
+    if (value_lane >= s.value_width()) return;
+    const u32 head = value_lane / s.value_size;
+    const u32 key_head = s.alternating ? head % s.key_heads : head / (s.value_heads / s.key_heads);
+    float* state = &as<float>(l.data) + value_lane * s.key_size + lane;
+    auto has = [&](u32 at) { return at * WARP + lane < s.key_size; };
+
+    float memory[OWN];
+    UNROLL for (u32 at = 0; at < OWN; at++) memory[at] = has(at) && !p.fresh ? state[at * WARP] : 0;
+    for (u32 row = 0; row < p.rows; row++) {
+        const float* mixed = l.scratch + p.mixed + row * s.channels();
+        const float* own = mixed + key_head * s.key_size + lane;
+        float query[OWN], key[OWN], held = 0, query_squares = 0, key_squares = 0;
+        UNROLL for (u32 at = 0; at < OWN; at++) {
+            query[at] = has(at) ? own[at * WARP] : 0, key[at] = has(at) ? own[s.key_width() + at * WARP] : 0;
+            held += memory[at] * key[at], query_squares += query[at] * query[at], key_squares += key[at] * key[at];
+        }
+        const float rate = l.scratch[p.decays + row * s.value_heads + head] + l.vectors[p.decay_biases + head];
+        const float decay = expf(l.vectors[p.decay_rates + head] * (fmaxf(rate, 0) + log1pf(expf(-fabsf(rate)))));
+        const float strength = sigmoid(l.scratch[p.strengths + row * s.value_heads + head]);
+        const float key_scale = rsqrtf(team_sum(key_squares) + LENGTH_EPSILON);
+        const float query_scale = rsqrtf((team_sum(query_squares) + LENGTH_EPSILON) * s.key_size);
+        const float value = mixed[2 * s.key_width() + value_lane];
+        const float change = strength * (value - decay * team_sum(held) * key_scale) * key_scale;
+        float answer = 0;
+        UNROLL for (u32 at = 0; at < OWN; at++) {
+            memory[at] = memory[at] * decay + key[at] * change;
+            answer += memory[at] * query[at];
+        }
+        answer = team_sum(answer);
+        if (lane == 0) l.scratch[p.output + row * s.value_width() + value_lane] = answer * query_scale;
+    }
+    UNROLL for (u32 at = 0; at < OWN; at++) {
+        if (has(at)) state[at * WARP] = memory[at];
+    }
+}
+
+struct Finish {
+    u32 answers, gates, weights;
+    float epsilon;
+};
+
+// A block norms and gates one value head of one row, in place.
+KERNEL(THREADS) finish_delta(const Launch<Finish, DeltaHeads> l) {
+    const u32 size = l.shape.value_size, head = blockIdx.y * l.shape.value_width() + blockIdx.x * size;
+    float* answers = l.scratch + l.p.answers + head;
+    float squares = 0;
+    for (u32 lane = threadIdx.x; lane < size; lane += THREADS) squares += answers[lane] * answers[lane];
+    const float inverse = inverse_rms(squares, size, l.p.epsilon);
+    for (u32 lane = threadIdx.x; lane < size; lane += THREADS) {
+        float gate = l.scratch[l.p.gates + head + lane];
+        answers[lane] *= inverse * l.vectors[l.p.weights + lane] * gate * sigmoid(gate);
+    }
+}

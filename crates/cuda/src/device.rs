@@ -1,0 +1,253 @@
+//! An open card: its memory, a stream for kernels, and one for copies.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use cudarc::driver::sys::{
+    self, CUcontext, CUdevice, CUdeviceptr, CUresult, CUstream, CUstream_flags,
+};
+use siskin_gpu::{
+    Adapter, Batch, Buffer, Common, Device, Dispatch, Facts, Fence, HostMemory, Kind, Memory, Place,
+};
+
+use crate::Card;
+use crate::driver::{Result, ask, call, check};
+use crate::fences::Fences;
+use crate::launch::{Graph, Launch};
+use crate::modules::Modules;
+
+/// The driver's libraries, its context, and its compiler.
+const DRIVER_BYTES: u64 = 320 << 20;
+/// Kernels count 16 bytes at a time, in 32 bits.
+const MAX_BUFFER_BYTES: usize = 32 << 30;
+/// Fewer dispatches than this are launched sooner one by one.
+const SHORTEST_GRAPH: usize = 4;
+const MAX_GRAPHS: usize = 512;
+
+enum Allocation {
+    Card(CUdeviceptr),
+    Host(Arc<HostMemory>),
+}
+
+#[derive(Default)]
+struct State {
+    buffers: Vec<Allocation>,
+    fences: Fences,
+    graphs: HashMap<(Common, Vec<Dispatch>), Graph>,
+    modules: Modules,
+}
+
+pub struct Cuda {
+    facts: Facts,
+    card: CUdevice,
+    context: CUcontext,
+    kernels: CUstream,
+    copies: CUstream,
+    state: Mutex<State>,
+    failure: OnceLock<String>,
+}
+
+// SAFETY: the driver's handles may be used on any thread on which their context is current, and
+// `attempt` sees to that.
+unsafe impl Send for Cuda {}
+// SAFETY: the driver's calls are thread-safe, but for those on graphs, which are behind the mutex.
+unsafe impl Sync for Cuda {}
+
+impl Cuda {
+    pub fn open(card: &Card) -> Result<Self> {
+        // SAFETY: the driver has been initialised, and each call has the context that it needs.
+        unsafe {
+            let context = ask!(cuDevicePrimaryCtxRetain(card.handle))?;
+            call!(cuCtxSetCurrent(context))?;
+            let stream = || ask!(cuStreamCreate(CUstream_flags::CU_STREAM_NON_BLOCKING as u32));
+            let memory = match card.kind() {
+                Kind::Discrete => Memory::Own { free_bytes: ask!(cuMemGetInfo_v2(&mut 0))? as u64 },
+                _ => Memory::Shared { in_place: false },
+            };
+            Ok(Self {
+                facts: Facts {
+                    description: format!("{} (CUDA)", card.name()),
+                    memory,
+                    max_buffer_bytes: MAX_BUFFER_BYTES,
+                    driver_bytes: DRIVER_BYTES,
+                },
+                card: card.handle,
+                context,
+                kernels: stream()?,
+                copies: stream()?,
+                state: Mutex::default(),
+                failure: OnceLock::new(),
+            })
+        }
+    }
+
+    /// Does some work with the context current, unless anything has failed before.
+    fn attempt<T: Default>(&self, work: impl FnOnce() -> Result<T>) -> T {
+        if self.failure.get().is_some() {
+            return T::default();
+        }
+        // SAFETY: the context is retained.
+        let outcome = unsafe { call!(cuCtxSetCurrent(self.context)) }.and_then(|()| work());
+        outcome.map_err(|cause| self.failure.set(cause)).unwrap_or_default()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn add(&mut self, allocation: Allocation) -> Buffer {
+        self.buffers.push(allocation);
+        Buffer(self.buffers.len() - 1)
+    }
+
+    fn address(&self, Place { buffer, offset }: Place) -> CUdeviceptr {
+        offset as CUdeviceptr
+            + match &self.buffers[buffer.0] {
+                Allocation::Card(start) => *start,
+                Allocation::Host(memory) => memory.bytes().as_ptr().expose_provenance() as u64,
+            }
+    }
+
+    /// # Safety
+    ///
+    /// Here and below, the stream must be of this state's context, and that must be current.
+    unsafe fn hold_back(&self, stream: CUstream, until: Fence) -> Result {
+        let event = self.fences.event(until);
+        // SAFETY: the caller's promise.
+        event.map_or(Ok(()), |event| unsafe { call!(cuStreamWaitEvent(stream, event, 0)) })
+    }
+
+    unsafe fn run(&mut self, batch: &Batch, stream: CUstream) -> Result {
+        // SAFETY: the caller's promise. Buffers and modules outlive the graphs and the stream's work.
+        unsafe {
+            self.hold_back(stream, batch.after)?;
+            if !batch.recurs || batch.dispatches.len() < SHORTEST_GRAPH {
+                return self.launches(batch)?.iter().try_for_each(|launch| launch.run(stream));
+            }
+            let key = (batch.common, batch.dispatches.to_vec());
+            if let Some(graph) = self.graphs.get(&key) {
+                return graph.run(stream);
+            }
+            if self.graphs.len() == MAX_GRAPHS {
+                self.graphs.clear();
+            }
+            let graph = Graph::new(&self.launches(batch)?)?;
+            self.graphs.entry(key).or_insert(graph).run(stream)
+        }
+    }
+
+    unsafe fn launches(&mut self, batch: &Batch) -> Result<Vec<Launch>> {
+        let Common { scratch, vectors, tables } = batch.common;
+        let launch = |dispatch: &Dispatch| {
+            // SAFETY: the caller's promise.
+            let function = unsafe { self.modules.function(dispatch.kernel) }?;
+            let buffers = [scratch, vectors, tables, dispatch.data.unwrap_or(scratch)];
+            Ok(Launch::new(function, dispatch, buffers.map(|buffer| self.address(buffer.at(0)))))
+        };
+        batch.dispatches.iter().map(launch).collect()
+    }
+}
+
+impl Device for Cuda {
+    fn facts(&self) -> &Facts {
+        &self.facts
+    }
+
+    fn allocate(&self, bytes: usize) -> Option<Buffer> {
+        self.attempt(|| {
+            let mut start = 0;
+            // SAFETY: it takes a place for its answer.
+            match unsafe { sys::cuMemAlloc_v2(&mut start, bytes) } {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
+                status => check(status).map(|()| Some(self.state().add(Allocation::Card(start)))),
+            }
+        })
+    }
+
+    fn share(&self, memory: &Arc<HostMemory>) -> Option<Buffer> {
+        self.attempt(|| {
+            let (start, length) = (memory.bytes().as_ptr().cast(), memory.bytes().len());
+            // SAFETY: the memory is kept until it has been unregistered.
+            let pinned = unsafe { call!(cuMemHostRegister_v2(start, length, 0)) };
+            Ok(pinned.ok().map(|()| self.state().add(Allocation::Host(memory.clone()))))
+        })
+    }
+
+    fn write(&self, target: Place, bytes: &[u8]) {
+        let (target, source) = (self.state().address(target), bytes.as_ptr().cast());
+        // SAFETY: the driver copies memory that is not pinned before it returns.
+        self.attempt(|| unsafe {
+            call!(cuMemcpyHtoDAsync_v2(target, source, bytes.len(), self.kernels))
+        });
+    }
+
+    fn finish_writes(&self) {
+        // SAFETY: the stream is alive.
+        self.attempt(|| unsafe { call!(cuStreamSynchronize(self.kernels)) });
+    }
+
+    fn copy(&self, source: Place, target: Place, bytes: usize, after: Fence) -> Fence {
+        let mut state = self.state();
+        let source = std::ptr::with_exposed_provenance(state.address(source) as usize);
+        // SAFETY: both buffers outlive the stream's work.
+        self.attempt(|| unsafe {
+            state.hold_back(self.copies, after)?;
+            call!(cuMemcpyHtoDAsync_v2(state.address(target), source, bytes, self.copies))?;
+            state.fences.record(self.copies)
+        })
+    }
+
+    fn submit(&self, batch: &Batch) -> Fence {
+        let mut state = self.state();
+        // SAFETY: the stream is of the current context.
+        self.attempt(|| unsafe {
+            state.run(batch, self.kernels)?;
+            state.fences.record(self.kernels)
+        })
+    }
+
+    fn submit_and_read(&self, batch: &Batch, offset: usize, values: &mut [f32]) {
+        let source = self.state().address(batch.common.scratch.at(offset));
+        let (bytes, target) = (size_of_val(values), values.as_mut_ptr().cast());
+        // SAFETY: the values have room for the bytes, and the copy ends before this does.
+        self.attempt(|| unsafe {
+            self.state().run(batch, self.kernels)?;
+            call!(cuMemcpyDtoHAsync_v2(target, source, bytes, self.kernels))?;
+            call!(cuStreamSynchronize(self.kernels))
+        });
+    }
+
+    fn wait(&self, fence: Fence) {
+        let Some(event) = self.state().fences.event(fence) else { return };
+        // SAFETY: events live as long as the device.
+        self.attempt(|| unsafe { call!(cuEventSynchronize(event)) });
+    }
+
+    fn failure(&self) -> Option<String> {
+        self.failure.get().cloned()
+    }
+}
+
+impl Drop for Cuda {
+    fn drop(&mut self) {
+        let state = std::mem::take(&mut *self.state());
+        // SAFETY: nothing is freed before the streams are idle, and the context goes last. A
+        // failure here leaves nothing to be done.
+        unsafe {
+            let _ = call!(cuCtxSetCurrent(self.context));
+            for stream in [self.kernels, self.copies] {
+                let _ = call!(cuStreamSynchronize(stream)).and(call!(cuStreamDestroy_v2(stream)));
+            }
+            for buffer in &state.buffers {
+                let _ = match buffer {
+                    Allocation::Card(start) => call!(cuMemFree_v2(*start)),
+                    Allocation::Host(it) => call!(cuMemHostUnregister(it.bytes().as_ptr().cast())),
+                };
+            }
+            drop(state);
+            let _ = call!(cuDevicePrimaryCtxRelease_v2(self.card));
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! From dispatches to launches, one by one or as a graph.
+
+use std::ffi::c_void;
+use std::ptr::{from_ref, null_mut};
+
+use cudarc::driver::sys::{
+    CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUgraphExec, CUstream,
+};
+use siskin_gpu::{Dispatch, Kernel};
+use siskin_model::{DeltaHeads, Format};
+
+use crate::driver::{Result, ask, call};
+
+/// The kernels' `Launch`.
+#[repr(C)]
+struct Argument {
+    /// The scratch, the vectors, the tables, and the dispatch's own data.
+    buffers: [CUdeviceptr; 4],
+    shape: [u32; 6],
+    parameters: [u32; 12],
+}
+
+pub struct Launch {
+    function: CUfunction,
+    grid: [u32; 3],
+    block: [u32; 2],
+    argument: Argument,
+}
+
+impl Launch {
+    pub fn new(function: CUfunction, dispatch: &Dispatch, buffers: [CUdeviceptr; 4]) -> Self {
+        let (grid, block) = geometry(dispatch);
+        let shape = shape(dispatch.kernel).map(|count| count as u32);
+        let argument = Argument { buffers, shape, parameters: dispatch.parameters };
+        Self { function, grid, block, argument }
+    }
+
+    /// # Safety
+    ///
+    /// The function, the buffers and the stream must be alive, in the current context.
+    pub unsafe fn run(&self, stream: CUstream) -> Result {
+        let Self { function, grid: [x, y, z], block: [width, height], .. } = *self;
+        let mut arguments = self.arguments();
+        let arguments = arguments.as_mut_ptr();
+        // SAFETY: the driver copies the argument before it returns.
+        unsafe {
+            call!(cuLaunchKernel(
+                function,
+                x,
+                y,
+                z,
+                width,
+                height,
+                1,
+                0,
+                stream,
+                arguments,
+                null_mut()
+            ))
+        }
+    }
+
+    fn arguments(&self) -> [*mut c_void; 1] {
+        [from_ref(&self.argument).cast_mut().cast()]
+    }
+}
+
+/// Launches that run in turn, and cost the host as much as one.
+pub struct Graph(CUgraphExec);
+
+impl Graph {
+    /// # Safety
+    ///
+    /// As for [`Launch::run`], until this is dropped.
+    pub unsafe fn new(launches: &[Launch]) -> Result<Self> {
+        // SAFETY: the driver copies each argument, and the instance outlives the graph.
+        unsafe {
+            let graph = ask!(cuGraphCreate(0))?;
+            let chain = launches.iter().try_fold(None, |previous: Option<_>, launch| {
+                let mut arguments = launch.arguments();
+                let node = CUDA_KERNEL_NODE_PARAMS {
+                    func: launch.function,
+                    gridDimX: launch.grid[0],
+                    gridDimY: launch.grid[1],
+                    gridDimZ: launch.grid[2],
+                    blockDimX: launch.block[0],
+                    blockDimY: launch.block[1],
+                    blockDimZ: 1,
+                    kernelParams: arguments.as_mut_ptr(),
+                    ..std::mem::zeroed()
+                };
+                let after = previous.as_slice();
+                ask!(cuGraphAddKernelNode_v2(graph, after.as_ptr(), after.len(), &node)).map(Some)
+            });
+            let instance = chain.and_then(|_| ask!(cuGraphInstantiateWithFlags(graph, 0)));
+            call!(cuGraphDestroy(graph)).and(instance.map(Self))
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The stream must be alive, in the current context.
+    pub unsafe fn run(&self, stream: CUstream) -> Result {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuGraphLaunch(self.0, stream)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: the driver lets a graph that is running finish.
+        let _ = unsafe { call!(cuGraphExecDestroy(self.0)) };
+    }
+}
+
+/// The grid of blocks and the threads of each, as the kernels' sources expect them.
+fn geometry(
+    &Dispatch { kernel, parameters, extent: [x, y, z], .. }: &Dispatch,
+) -> ([u32; 3], [u32; 2]) {
+    const THREADS: u32 = 256;
+    let grid = match kernel {
+        Kernel::MatrixVector(format) => {
+            let (step, rows) = if format.block() == 1 { (4, 1) } else { (32, 2) };
+            // Each lane of a team should have some four steps along a row.
+            let team = (parameters[1] / step).div_ceil(4).next_power_of_two().clamp(8, 32);
+            return ([x.div_ceil(512 / team * rows), y, z], [team, 512 / team]);
+        }
+        Kernel::Merge => return ([x, y, z], [1024, 1]),
+        Kernel::MatrixMatrix(_) => [x.div_ceil(128), y.div_ceil(64), z],
+        Kernel::Attend(heads) => [x, (y * heads.group() as u32).div_ceil(16), z],
+        Kernel::Recur(_) => [x.div_ceil(THREADS / 32), y, z],
+        Kernel::Convolve(_) | Kernel::Fold | Kernel::Soften => [x.div_ceil(THREADS), y, z],
+        _ => [x, y, z],
+    };
+    (grid, [THREADS, 1])
+}
+
+fn shape(kernel: Kernel) -> [usize; 6] {
+    match kernel {
+        Kernel::Embed(Format::Affine { group, scales, .. })
+        | Kernel::MatrixVector(Format::Affine { group, scales, .. })
+        | Kernel::MatrixMatrix(Format::Affine { group, scales, .. }) => {
+            [(group / 32).ilog2() as usize, scales as usize, 0, 0, 0, 0]
+        }
+        Kernel::Heads(it) | Kernel::Attend(it) | Kernel::Combine(it) => {
+            [it.query_heads, it.kv_heads, it.size, it.query_stride(), 0, 0]
+        }
+        Kernel::Convolve(it) | Kernel::Recur(it) | Kernel::FinishDelta(it) => {
+            let DeltaHeads { key_heads, key_size, value_heads, value_size, taps, alternating } = it;
+            [key_heads, key_size, value_heads, value_size, taps, alternating.into()]
+        }
+        _ => [0; 6],
+    }
+}

@@ -1,0 +1,26 @@
+use std::sync::Arc;
+
+use crate::Device;
+
+/// From the likeliest to be fast to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    Discrete,
+    /// It shares the host's memory.
+    Integrated,
+    /// It runs on the CPU, far slower than the CPU back end does.
+    Software,
+}
+
+/// A GPU that a driver has found, and that has not been opened.
+pub trait Adapter {
+    fn name(&self) -> String;
+
+    fn kind(&self) -> Kind;
+
+    /// The memory of its own, if it has any and the driver tells.
+    fn memory_bytes(&self) -> Option<u64>;
+
+    /// A failure is a clause that gives the cause.
+    fn open(&self) -> Result<Arc<dyn Device>, String>;
+}

@@ -1,0 +1,194 @@
+//! Slots in a device's memory, and in the host's.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use siskin_engine::{Error, Purpose, Result};
+use siskin_pager::{Extent, Layout, Reader, Slot, host_bytes};
+
+use crate::bank::Berth;
+use crate::{Device, Fence, Place};
+
+/// Pieces begin on this boundary, and kernels count their offsets in it.
+pub const PIECE_ALIGNMENT: usize = 16;
+/// Pinning this much takes about as long as ten reads.
+const BANK_BYTES: usize = 128 << 20;
+
+enum Home {
+    Device(Place),
+    Host(Berth),
+}
+
+pub struct GpuSlot {
+    device: Arc<dyn Device>,
+    home: Home,
+    purpose: Purpose,
+    /// Where each piece begins in the slot, and where the last one ends.
+    pieces: Vec<usize>,
+    end: usize,
+    /// The last copy into it.
+    filled: Fence,
+    /// The last batch or copy that reads it.
+    used: Cell<Fence>,
+}
+
+impl GpuSlot {
+    /// Enough for a unit as a read lays it out, and for its pieces packed.
+    pub fn bytes(unit: &[Extent]) -> usize {
+        let packed = [Extent { length: packed(unit).1, ..Extent::default() }];
+        host_bytes(unit).max(host_bytes(&packed))
+    }
+
+    /// With `in_place`, kernels take paged weights from where the reads put them.
+    pub fn row(
+        device: &Arc<dyn Device>,
+        mut sizes: &[usize],
+        purpose: Purpose,
+        in_place: bool,
+    ) -> Result<Vec<Self>> {
+        let most = device.facts().max_buffer_bytes;
+        let mut homes = Vec::new();
+        while !sizes.is_empty() {
+            match purpose {
+                Purpose::Backing => {
+                    let bank = Berth::row(cut(&mut sizes, most.min(BANK_BYTES)))?;
+                    homes.extend(bank.into_iter().map(Home::Host));
+                }
+                Purpose::Paged if in_place => {
+                    let bank = Berth::row(cut(&mut sizes, most))?;
+                    bank[0].buffer(&**device).ok_or_else(|| refusal_to_share(&**device))?;
+                    homes.extend(bank.into_iter().map(Home::Host));
+                }
+                Purpose::Fixed | Purpose::Paged => {
+                    let (sizes, mut end) = (cut(&mut sizes, most), 0);
+                    let slab = device.buffer("weights", sizes.iter().sum())?;
+                    homes.extend(sizes.iter().map(|size| {
+                        end += size;
+                        Home::Device(slab.at(end - size))
+                    }));
+                }
+            }
+        }
+        let slot = |home| Self {
+            device: device.clone(),
+            home,
+            purpose,
+            pieces: Vec::new(),
+            end: 0,
+            filled: Fence::default(),
+            used: Cell::default(),
+        };
+        Ok(homes.into_iter().map(slot).collect())
+    }
+
+    /// Where a slot that kernels read begins.
+    pub fn place(&self) -> Place {
+        self.addressed().expect("the slot was shared when it was made")
+    }
+
+    /// A piece's offset in the slot's buffer, as kernels count it.
+    pub fn piece(&self, index: usize) -> usize {
+        (self.place().offset + self.pieces[index]) / PIECE_ALIGNMENT
+    }
+
+    pub fn is_paged(&self) -> bool {
+        self.purpose == Purpose::Paged
+    }
+
+    /// What must end before a kernel reads it.
+    pub fn filled(&self) -> Fence {
+        self.filled
+    }
+
+    /// Names what must end before it is filled again.
+    pub fn used_until(&self, fence: Fence) {
+        self.used.set(fence);
+    }
+
+    fn addressed(&self) -> Option<Place> {
+        match &self.home {
+            Home::Device(place) => Some(*place),
+            Home::Host(berth) => Some(berth.buffer(&*self.device)?.at(berth.start())),
+        }
+    }
+}
+
+impl Slot for GpuSlot {
+    fn load(&mut self, unit: &[Extent], reader: &mut Reader) -> siskin_pager::Result<()> {
+        let Self { device, home, pieces, end, .. } = self;
+        (*pieces, *end) = packed(unit);
+        match home {
+            Home::Device(Place { buffer, offset }) => {
+                device.wait(self.filled);
+                reader.stream(unit, |parts| {
+                    for &(piece, start, bytes) in parts {
+                        device.write(buffer.at(*offset + pieces[piece] + start), bytes);
+                    }
+                    // The driver's own copies would otherwise pile up outside the budget.
+                    device.finish_writes();
+                })
+            }
+            Home::Host(berth) => {
+                device.wait(self.used.get());
+                let (layout, memory) = (Layout::of(unit), berth.bytes_mut());
+                if layout.pieces.iter().all(|piece| piece.start.is_multiple_of(PIECE_ALIGNMENT)) {
+                    *pieces = layout.pieces.iter().map(|piece| piece.start).collect();
+                    *end = layout.pieces.iter().map(|piece| piece.end).max().unwrap_or(0);
+                    return reader.read(unit, &layout, memory);
+                }
+                reader.stream(unit, |parts| {
+                    for &(piece, start, bytes) in parts {
+                        memory[pieces[piece] + start..][..bytes.len()].copy_from_slice(bytes);
+                    }
+                })
+            }
+        }
+    }
+
+    fn release(&mut self) {}
+
+    fn copy_from(&mut self, source: &Self) {
+        self.pieces.clone_from(&source.pieces);
+        let bytes = source.end.next_multiple_of(PIECE_ALIGNMENT);
+        if let Some(shared) = source.addressed() {
+            self.filled = self.device.copy(shared, self.place(), bytes, self.used.get());
+            source.used_until(self.filled);
+        } else if let Home::Host(berth) = &source.home {
+            self.device.wait(self.filled);
+            let Place { buffer, offset } = self.place();
+            let parts = berth.bytes()[..bytes].chunks(Reader::STAGING_BYTES);
+            for (part, start) in parts.zip((offset..).step_by(Reader::STAGING_BYTES)) {
+                self.device.write(buffer.at(start), part);
+                self.device.finish_writes();
+            }
+        }
+    }
+}
+
+/// The starts of pieces that follow each other, and their end.
+fn packed(unit: &[Extent]) -> (Vec<usize>, usize) {
+    let mut end = 0;
+    let place = |piece: &Extent| {
+        let next = end + piece.length.next_multiple_of(PIECE_ALIGNMENT);
+        std::mem::replace(&mut end, next)
+    };
+    (unit.iter().map(place).collect(), end)
+}
+
+/// Takes as many of the first sizes as fit in the limit, and one at least.
+fn cut<'a>(sizes: &mut &'a [usize], limit: usize) -> &'a [usize] {
+    let mut total = 0;
+    let fitting = sizes.iter().take_while(|&size| {
+        total += size;
+        total <= limit
+    });
+    let count = fitting.count().max(1);
+    sizes.split_off(..count).expect("a size is left")
+}
+
+fn refusal_to_share(device: &dyn Device) -> Error {
+    Error::Device(format!(
+        "{} cannot map the memory for weights. Lower --memory, or use --device cpu.",
+        device.facts().description
+    ))
+}

@@ -1,0 +1,138 @@
+//! Every block on every back end, through prefill and decode, against a scalar reference.
+
+mod cases;
+mod reference;
+mod synthetic;
+
+use std::sync::Arc;
+
+use siskin_cpu::{Cpu, Isa};
+use siskin_cuda::Card;
+use siskin_engine::{Backend, Engine, Feed, LOGIT_ROWS, Phase, Plan, Request, Runner};
+use siskin_gpu::{Adapter, Gpu};
+use siskin_model::testing::{skip, skip_without_card};
+use siskin_model::{LocalFolder, Spec};
+use siskin_wgpu::{Portable, Tuning};
+
+use crate::cases::{Case, blocks, each_format};
+use crate::reference::Reference;
+use crate::synthetic::VOCABULARY;
+
+// The most that a row of logits may be off, as a share of its length, by the coarsest number
+// on its way. Each is some ten roundings of that kind.
+const F32: f64 = 2e-5;
+const F16: f64 = 5e-3;
+const INT8: f64 = 4e-2;
+
+const DECODED: usize = 3;
+/// The rows of a prompt whose logits are compared.
+const COMPARED: usize = 72;
+
+/// What quantized weights are multiplied in, by phase.
+type Precision = [f64; 2];
+
+fn check<B: Backend>(
+    cases: impl IntoIterator<Item = Case>,
+    precision: Precision,
+    open: impl Fn(Arc<Spec>) -> B,
+) {
+    let mut failures = Vec::new();
+    for case in cases {
+        let errors = worst_errors(&case, &open);
+        let least = if case.attends { F16 } else { F32 };
+        let limits = precision.map(|limit| if case.quantized { limit } else { least });
+        let label =
+            format!("{}: {:.1e} and {:.1e}, of {limits:?}", case.name, errors[0], errors[1]);
+        println!("{label}");
+        failures.extend((errors[0] > limits[0] || errors[1] > limits[1]).then_some(label));
+    }
+    assert!(failures.is_empty(), "{failures:#?}");
+}
+
+/// By phase.
+fn worst_errors<B: Backend>(case: &Case, open: impl Fn(Arc<Spec>) -> B) -> [f64; 2] {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    std::fs::write(folder.path().join("weights"), &case.model.bytes).unwrap();
+    let (spec, storage) = (Arc::new(case.model.spec.clone()), &case.model.storage);
+    let (backend, context) = (open(spec.clone()), Some(case.prompt_tokens + DECODED));
+    let request = Request {
+        budget: 4 << 30,
+        card_budget: None,
+        context,
+        sequences: 1,
+        text_bytes: 0,
+        other_bytes: 0,
+    };
+    let plan = Plan::new(&spec, storage, &backend, request).unwrap();
+    let (chunk, folder) = (plan.chunk, LocalFolder(folder.path().into()));
+    let mut engine =
+        Engine::load(spec, storage, &folder, backend, plan, Default::default()).unwrap();
+
+    let mut random = fastrand::Rng::with_seed(1);
+    let tokens =
+        Vec::from_iter((0..case.prompt_tokens + DECODED).map(|_| random.u32(..VOCABULARY as u32)));
+    let (prompt, rest) = tokens.split_at(case.prompt_tokens);
+    let steps = (prompt.chunks(chunk).map(|tokens| (Phase::Prefill, tokens)))
+        .chain(rest.chunks(1).map(|tokens| (Phase::Decode, tokens)));
+    let (mut reference, mut worst) = (Reference::new(&case.model), [0.0f64; 2]);
+    for (phase, tokens) in steps {
+        engine.step(phase, &[Feed { sequence: 0, tokens }]).unwrap();
+        let expected = Vec::from_iter(tokens.iter().map(|&token| reference.logits(token as usize)));
+        let rows =
+            Vec::from_iter((0..tokens.len() as u32).rev().step_by(tokens.len().div_ceil(COMPARED)));
+        for rows in rows.chunks(LOGIT_ROWS) {
+            for (logits, &row) in engine.logits(rows).unwrap().chunks(VOCABULARY).zip(rows) {
+                let error = relative_error(logits, &expected[row as usize]);
+                worst[phase as usize] = worst[phase as usize].max(error);
+            }
+        }
+    }
+    worst
+}
+
+fn relative_error(values: &[f32], exact: &[f64]) -> f64 {
+    let errors = values.iter().zip(exact).map(|(&value, exact)| (f64::from(value) - exact).powi(2));
+    (errors.sum::<f64>() / exact.iter().map(|exact| exact * exact).sum::<f64>()).sqrt()
+}
+
+fn check_gpu(cases: impl IntoIterator<Item = Case>, precision: Precision, adapter: &dyn Adapter) {
+    let device = adapter.open().unwrap();
+    check(cases, precision, |spec| Gpu::new(spec, device.clone(), false).unwrap());
+}
+
+fn portable() -> Option<Portable> {
+    let adapter = Portable::all().into_iter().next();
+    if adapter.is_none() {
+        skip("there is no Vulkan or Metal adapter");
+    }
+    adapter
+}
+
+#[test]
+fn the_cpu_conforms() {
+    let open = |spec| Cpu::new(spec, 3, Isa::available()[0]).unwrap();
+    check(each_format().chain(blocks()), [INT8; 2], open);
+}
+
+#[test]
+fn cuda_conforms() {
+    match Card::all().unwrap_or_default().first() {
+        Some(card) => check_gpu(each_format().chain(blocks()), [F16, INT8], card),
+        None => skip_without_card(),
+    }
+}
+
+#[test]
+fn wgpu_conforms_with_all_that_the_adapter_has() {
+    let Some(adapter) = portable() else { return };
+    println!("{:?}", adapter.tuning);
+    let prefill = adapter.tuning.matrix_side.map_or(F32, |_| F16);
+    check_gpu(each_format().chain(blocks()), [prefill, F32], &adapter);
+}
+
+#[test]
+fn wgpu_conforms_without_subgroups_or_cooperative_matrices() {
+    let Some(mut adapter) = portable() else { return };
+    adapter.tuning = Tuning::PLAIN;
+    check_gpu(blocks(), [F32; 2], &adapter);
+}

@@ -1,0 +1,230 @@
+//! A spec's forward pass as its documentation words it: a token at a time, in f64.
+
+use std::collections::HashMap;
+
+use siskin_model::*;
+
+use crate::synthetic::Synthetic;
+
+type Values = Vec<f64>;
+
+pub struct Reference<'a> {
+    model: &'a Synthetic,
+    /// The rows of each matrix that has been used, by its unit and first piece.
+    decoded: HashMap<(UnitId, usize), Vec<Vec<f32>>>,
+    /// By position: keys and values, or a delta net's inputs and nothing.
+    past: Vec<[Values; 2]>,
+    /// By value lane, and then by key lane.
+    memories: Vec<Values>,
+}
+
+fn sigmoid(x: f64) -> f64 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn add(sum: &mut [f64], share: impl Into<f64> + Copy, term: &[f64]) {
+    sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += share.into() * term);
+}
+
+fn scaled(values: &[f64], factor: f64) -> Values {
+    values.iter().map(|value| value * factor).collect()
+}
+
+impl<'a> Reference<'a> {
+    pub fn new(model: &'a Synthetic) -> Self {
+        Self { model, decoded: HashMap::new(), past: Vec::new(), memories: Vec::new() }
+    }
+
+    /// Takes the next token.
+    pub fn logits(&mut self, token: usize) -> Values {
+        let Spec { embedding, embedding_scale, layers, head, width, .. } = &self.model.spec;
+        let slab = embedding.iter().rfind(|slab| slab.first_token <= token).unwrap();
+        let row = &self.rows(slab.unit, &slab.matrix)[token - slab.first_token];
+        let mut stream = Values::from_iter(row.iter().map(|&it| f64::from(it * embedding_scale)));
+
+        let Layer { mixer, dense, experts, merge } = &layers[0];
+        let frame = mixer.frame();
+        let input = self.norm(&stream, frame.norm);
+        let mixed = match mixer {
+            Mixer::Attention(attention) => self.attend(attention, &input),
+            Mixer::Delta(delta) => self.recur(delta, &input),
+        };
+        let branch = self.multiply(frame.unit, &frame.output, &mixed);
+        add(&mut stream, frame.branch_scale, &self.norm(&branch, frame.output_norm));
+
+        let mut sum = experts.as_ref().map_or(vec![0.0; *width], |it| self.experts(it, &stream));
+        if let Some(Dense { unit, norm, mlp, share, output_norm }) = dense {
+            let input = self.norm(&stream, *norm);
+            let share = share.map_or(1.0, |share| sigmoid(self.multiply(*unit, &share, &input)[0]));
+            let output = self.mlp(*unit, mlp, &input);
+            add(&mut sum, share, &self.norm(&output, *output_norm));
+        }
+        add(&mut stream, merge.branch_scale, &self.norm(&sum, merge.norm));
+        stream = scaled(&stream, merge.stream_scale.map_or(1.0, |scale| self.vector(scale)[0]));
+
+        let (input, scale) = (self.norm(&stream, head.norm), f64::from(head.scale));
+        let logits =
+            head.slabs.iter().flat_map(|slab| self.multiply(slab.unit, &slab.matrix, &input));
+        let cap = head.cap.map(f64::from);
+        logits.map(|it| cap.map_or(it * scale, |cap| cap * (it * scale / cap).tanh())).collect()
+    }
+
+    fn attend(&mut self, it: &Attention, input: &[f64]) -> Values {
+        let (size, position) = (it.shape.size, self.past.len());
+        let queries = self.multiply(it.unit, &it.query, input);
+        let keys = self.multiply(it.unit, &it.key, input);
+        let mut values = self.multiply(it.unit, &it.value.unwrap_or(it.key), input);
+        if it.value_norm {
+            values = values.chunks(size).flat_map(|head| self.unit_rms(head)).collect();
+        }
+        let keys = keys
+            .chunks(size)
+            .flat_map(|key| self.rotate(it, self.norm(key, it.key_norm), position));
+        self.past.push([keys.collect(), values]);
+
+        let head = |(head, projected): (usize, &[f64])| {
+            let query = self.rotate(it, self.norm(&projected[..size], it.query_norm), position);
+            let mut total = it.sinks.map_or(0.0, |sinks| self.vector(sinks)[head].exp());
+            let (mut sum, start) = (vec![0.0; size], head / it.shape.group() * size);
+            for [keys, values] in &self.past[it.visible(position)] {
+                let weight = (dot(&query, &keys[start..]) * f64::from(it.score_scale)).exp();
+                add(&mut sum, weight, &values[start..]);
+                total += weight;
+            }
+            let gate = |lane: usize| projected.get(size + lane).map_or(1.0, |&gate| sigmoid(gate));
+            Values::from_iter((0..size).map(|lane| sum[lane] / total * gate(lane)))
+        };
+        queries.chunks(it.shape.query_stride()).enumerate().flat_map(head).collect()
+    }
+
+    fn rotate(&self, attention: &Attention, mut head: Values, position: usize) -> Values {
+        let rope = &self.model.spec.ropes[attention.rope];
+        for (pair, &frequency) in rope.frequencies.iter().enumerate() {
+            let (first, second) = match rope.pairing {
+                Pairing::Halves => (pair, pair + rope.lanes / 2),
+                Pairing::Neighbours => (2 * pair, 2 * pair + 1),
+            };
+            let (sine, cosine) = f64::from(position as f32 * frequency).sin_cos();
+            let [x, y] = [first, second].map(|lane| head[lane] * f64::from(rope.magnitude));
+            (head[first], head[second]) = (x * cosine - y * sine, y * cosine + x * sine);
+        }
+        head
+    }
+
+    fn recur(&mut self, it: &Delta, input: &[f64]) -> Values {
+        let (shape, channels) = (it.shape, it.shape.channels());
+        let [mixed, gates, decays, strengths] =
+            it.projections().map(|matrix| self.multiply(it.unit, &matrix, input));
+        let [weights, rates, biases] =
+            [it.convolution, it.decay_rates, it.decay_biases].map(|id| self.vector(id));
+        self.past.push([mixed, Vec::new()]);
+        let mixed = Values::from_iter((0..channels).map(|channel| {
+            let taps = weights.chunks(channels).rev().zip(self.past.iter().rev());
+            let sum: f64 =
+                taps.map(|(weights, [inputs, _])| weights[channel] * inputs[channel]).sum();
+            sum * sigmoid(sum)
+        }));
+
+        self.memories.resize(shape.value_width(), vec![0.0; shape.key_size]);
+        let mut answers = Vec::new();
+        for (lane, memory) in self.memories.iter_mut().enumerate() {
+            let head = lane / shape.value_size;
+            let [query, key] = [0, shape.key_width()].map(|start| {
+                let own = &mixed[start + shape.key_head(head) * shape.key_size..][..shape.key_size];
+                scaled(own, (dot(own, own) + f64::from(Delta::LENGTH_EPSILON)).sqrt().recip())
+            });
+            *memory =
+                scaled(memory, (rates[head] * (decays[head] + biases[head]).exp().ln_1p()).exp());
+            let surprise = mixed[2 * shape.key_width() + lane] - dot(memory, &key);
+            add(memory, surprise * sigmoid(strengths[head]), &key);
+            answers.push(dot(memory, &query) / (shape.key_size as f64).sqrt());
+        }
+        let normed =
+            answers.chunks(shape.value_size).flat_map(|head| self.norm(head, it.head_norm));
+        normed.zip(gates).map(|(answer, gate)| answer * gate * sigmoid(gate)).collect()
+    }
+
+    fn experts(&mut self, it: &Experts, stream: &[f64]) -> Values {
+        let Router { unit, norm, matrix, scale, top, expert_scales } = it.router;
+        let logits = self.multiply(unit, &matrix, &self.norm(stream, norm));
+        let mut order = Vec::from_iter(0..logits.len());
+        order.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        let weight = |expert: usize| (logits[expert] * f64::from(scale)).exp();
+        let total: f64 = order[..top].iter().map(|&expert| weight(expert)).sum();
+        let (input, mut sum) = (self.norm(stream, it.norm), vec![0.0; stream.len()]);
+        for &expert in &order[..top] {
+            let scale = expert_scales.map_or(1.0, |scales| self.vector(scales)[expert]);
+            add(
+                &mut sum,
+                weight(expert) / total * scale,
+                &self.mlp(it.units[expert], &it.mlp, &input),
+            );
+        }
+        self.norm(&sum, it.output_norm)
+    }
+
+    fn mlp(&mut self, unit: UnitId, mlp: &Mlp, input: &[f64]) -> Values {
+        let Activation { linear, cubic, shift, limit } = mlp.activation;
+        let [linear, cubic, shift, limit] = [linear, cubic, shift, limit].map(f64::from);
+        let gates = self.multiply(unit, &mlp.gate, input);
+        let pairs: Vec<_> = match &mlp.up {
+            Some(up) => gates.into_iter().zip(self.multiply(unit, up, input)).collect(),
+            None => gates.chunks(2).map(|pair| (pair[0], pair[1])).collect(),
+        };
+        let hidden = Values::from_iter(pairs.into_iter().map(|(gate, up)| {
+            let gate = gate.min(limit);
+            gate * sigmoid(linear * gate + cubic * gate.powi(3)) * (up.clamp(-limit, limit) + shift)
+        }));
+        self.multiply(unit, &mlp.down, &hidden)
+    }
+
+    fn norm(&self, values: &[f64], weights: impl Into<Option<VectorId>>) -> Values {
+        let Some(weights) = weights.into() else { return values.into() };
+        self.unit_rms(values).iter().zip(self.vector(weights)).map(|(a, b)| a * b).collect()
+    }
+
+    fn unit_rms(&self, values: &[f64]) -> Values {
+        let mean_square = dot(values, values) / values.len() as f64;
+        scaled(values, (mean_square + f64::from(self.model.spec.epsilon)).sqrt().recip())
+    }
+
+    fn multiply(&mut self, unit: UnitId, matrix: &Matrix, input: &[f64]) -> Values {
+        let biases = matrix.bias.map(|float| (float, self.piece(unit, matrix.first_piece + 3)));
+        let output = |(row, weights): (usize, &Vec<f32>)| {
+            let sum: f64 =
+                weights.iter().zip(input).map(|(&weight, value)| f64::from(weight) * value).sum();
+            sum + biases.map_or(0.0, |(float, bytes)| float.get(bytes, row).into())
+        };
+        self.rows(unit, matrix).iter().enumerate().map(output).collect()
+    }
+
+    fn rows(&mut self, unit: UnitId, matrix: &Matrix) -> &[Vec<f32>] {
+        let planes = [0, 1, 2].map(|plane| self.piece(unit, matrix.first_piece + plane));
+        let row = |row| {
+            let mut values = vec![0.0; matrix.columns];
+            matrix.format.decode_row(planes, row, &mut values);
+            values
+        };
+        self.decoded
+            .entry((unit, matrix.first_piece))
+            .or_insert_with(|| (0..matrix.rows).map(row).collect())
+    }
+
+    fn vector(&self, id: VectorId) -> Values {
+        let (float, extent) = self.model.storage.vectors[id.0];
+        let bytes = self.bytes(extent);
+        (0..bytes.len() / float.bytes()).map(|index| float.get(bytes, index).into()).collect()
+    }
+
+    fn piece(&self, unit: UnitId, index: usize) -> &'a [u8] {
+        self.bytes(self.model.storage.units[unit.0][index])
+    }
+
+    fn bytes(&self, extent: Extent) -> &'a [u8] {
+        &self.model.bytes[extent.offset as usize..][..extent.length as usize]
+    }
+}

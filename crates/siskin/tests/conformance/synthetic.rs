@@ -1,0 +1,176 @@
+//! Models of one layer with random weights, in which any one block can be set apart.
+
+use siskin_model::testing::{encoded, lifelike_planes, noise};
+use siskin_model::*;
+
+pub const VOCABULARY: usize = 90;
+pub const F32: Format = Format::Float(Float::F32);
+
+pub struct Synthetic {
+    pub spec: Spec,
+    pub storage: Storage,
+    /// The only file.
+    pub bytes: Vec<u8>,
+}
+
+impl Synthetic {
+    /// Its layer adds nothing to the stream until it is given blocks.
+    pub fn new(width: usize, embedding: Format) -> Self {
+        let spec = Spec {
+            family: "synthetic",
+            width,
+            vocabulary: VOCABULARY,
+            max_context: 1 << 16,
+            epsilon: 1e-6,
+            embedding: Vec::new(),
+            embedding_scale: (width as f32).sqrt() / 4.0,
+            ropes: vec![Rope::new(100.0, 8)],
+            layers: Vec::new(),
+            head: Head { norm: VectorId(0), slabs: Vec::new(), scale: 0.8, cap: Some(9.0) },
+            stop_markers: &[],
+            needs_start_token: false,
+            reasoning: Reasoning::None,
+            adjustments: Vec::new(),
+        };
+        let storage = Storage { files: vec!["weights".into()], ..Storage::default() };
+        let mut model = Self { spec, storage, bytes: Vec::new() };
+        model.spec.head.norm = model.norm(width);
+        model.spec.embedding = model.slabs(embedding);
+        model.spec.head.slabs = model.slabs(F32);
+        let shape = Heads { query_heads: 1, kv_heads: 1, size: 8, gated: false };
+        let mixer =
+            Mixer::Attention(Attention { branch_scale: 0.0, ..model.attention(shape, None) });
+        model.spec.layers.push(Layer { mixer, dense: None, experts: None, merge: Merge::SUM });
+        model
+    }
+
+    pub fn layer(&mut self) -> &mut Layer {
+        &mut self.spec.layers[0]
+    }
+
+    /// Values within `spread` of `middle`.
+    pub fn vector(&mut self, count: usize, middle: f32, spread: f32) -> VectorId {
+        let values = noise(self.bytes.len() as u64, count);
+        let values = Vec::from_iter(values.iter().map(|value| middle + spread * value));
+        let extent = self.append(&encoded(Float::F32, &values));
+        self.storage.vectors.push((Float::F32, extent));
+        VectorId(self.storage.vectors.len() - 1)
+    }
+
+    pub fn norm(&mut self, count: usize) -> VectorId {
+        self.vector(count, 1.0, 0.5)
+    }
+
+    /// Begins the unit that the next matrices go to.
+    pub fn unit(&mut self) -> UnitId {
+        self.storage.units.push(Vec::new());
+        UnitId(self.storage.units.len() - 1)
+    }
+
+    pub fn matrix(&mut self, format: Format, shape: [usize; 2], bias: Option<Float>) -> Matrix {
+        let ([rows, columns], unit) = (shape, self.storage.units.len() - 1);
+        let first_piece = self.storage.units[unit].len();
+        let (matrix, seed) =
+            (Matrix { format, rows, columns, first_piece, bias }, self.bytes.len() as u64);
+        let biases = bias.map(|float| encoded(float, &noise(seed, rows)));
+        for piece in lifelike_planes(&matrix, seed).into_iter().chain(biases) {
+            let extent = self.append(&piece);
+            self.storage.units[unit].push(extent);
+        }
+        matrix
+    }
+
+    pub fn attention(&mut self, shape: Heads, bias: Option<Float>) -> Attention {
+        let width = self.spec.width;
+        Attention {
+            unit: self.unit(),
+            norm: self.norm(width),
+            query: self.matrix(F32, [shape.query_heads * shape.query_stride(), width], bias),
+            key: self.matrix(F32, [shape.kv_width(), width], bias),
+            value: Some(self.matrix(F32, [shape.kv_width(), width], bias)),
+            output: self.matrix(F32, [width, shape.query_width()], bias),
+            shape,
+            query_norm: None,
+            key_norm: None,
+            value_norm: false,
+            rope: 0,
+            score_scale: 2.0 / (shape.size as f32).sqrt(),
+            window: None,
+            sinks: None,
+            output_norm: None,
+            branch_scale: 3.0,
+        }
+    }
+
+    pub fn delta(&mut self, shape: DeltaHeads) -> Delta {
+        let width = self.spec.width;
+        Delta {
+            unit: self.unit(),
+            norm: self.norm(width),
+            mixed: self.matrix(F32, [shape.channels(), width], None),
+            gate: self.matrix(F32, [shape.value_width(), width], None),
+            decay: self.matrix(F32, [shape.value_heads, width], None),
+            strength: self.matrix(F32, [shape.value_heads, width], None),
+            output: self.matrix(F32, [width, shape.value_width()], None),
+            shape,
+            convolution: self.vector(shape.taps * shape.channels(), 0.0, 1.0),
+            decay_rates: self.vector(shape.value_heads, -0.2, 0.19),
+            decay_biases: self.vector(shape.value_heads, 0.0, 3.0),
+            head_norm: self.norm(shape.value_size),
+        }
+    }
+
+    /// With a bias it is like gpt-oss's, whose gates and up values alternate and are cut off.
+    pub fn mlp(&mut self, format: Format, hidden: usize, bias: Option<Float>) -> Mlp {
+        let (width, fused) = (self.spec.width, usize::from(bias.is_some()));
+        let cut_off = Activation { linear: 1.702, cubic: 0.0, shift: 1.0, limit: 1.5 };
+        Mlp {
+            gate: self.matrix(format, [hidden << fused, width], bias),
+            up: bias.is_none().then(|| self.matrix(format, [hidden, width], None)),
+            down: self.matrix(format, [width, hidden], bias),
+            activation: [Activation::GELU, cut_off][fused],
+        }
+    }
+
+    pub fn dense(&mut self, format: Format, hidden: usize) -> Dense {
+        let (unit, norm) = (self.unit(), self.norm(self.spec.width));
+        Dense { unit, norm, mlp: self.mlp(format, hidden, None), share: None, output_norm: None }
+    }
+
+    pub fn experts(
+        &mut self,
+        [top, count]: [usize; 2],
+        format: Format,
+        bias: Option<Float>,
+    ) -> Experts {
+        let width = self.spec.width;
+        let router = Router {
+            unit: self.unit(),
+            norm: self.norm(width),
+            matrix: self.matrix(F32, [count, width], bias),
+            scale: 0.7,
+            top,
+            expert_scales: Some(self.norm(count)),
+        };
+        let each = (0..count).map(|_| (self.unit(), self.mlp(format, 32, bias)));
+        let (units, mlps): (_, Vec<_>) = each.unzip();
+        Experts { router, units, norm: self.norm(width), mlp: mlps[0], output_norm: None }
+    }
+
+    fn slabs(&mut self, format: Format) -> Vec<Slab> {
+        let slab = |tokens: std::ops::Range<usize>| Slab {
+            unit: self.unit(),
+            first_token: tokens.start,
+            matrix: self.matrix(format, [tokens.len(), self.spec.width], None),
+        };
+        [0..67, 67..VOCABULARY].map(slab).into()
+    }
+
+    /// Each piece is one byte further out of line, as those of a source file may be.
+    fn append(&mut self, piece: &[u8]) -> Extent {
+        self.bytes.push(0xff);
+        self.bytes.extend(piece);
+        let length = piece.len() as u64;
+        Extent { file: 0, offset: self.bytes.len() as u64 - length, length }
+    }
+}

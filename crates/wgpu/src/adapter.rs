@@ -1,0 +1,64 @@
+//! Finding the adapters.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use pollster::block_on;
+use siskin_gpu::{Adapter, Device, Kind};
+use wgpu::DeviceType;
+
+use crate::device::Wgpu;
+use crate::{Tuning, native};
+
+/// An adapter of Metal on Apple's systems, and of Vulkan on all others.
+#[derive(Clone)]
+pub struct Portable {
+    pub(crate) raw: wgpu::Adapter,
+    /// By default, all that the adapter can do.
+    pub tuning: Tuning,
+}
+
+impl Portable {
+    /// Those that can run the shaders: discrete ones, then integrated ones, then software.
+    pub fn all() -> Vec<Self> {
+        let mut options = wgpu::InstanceDescriptor::new_without_display_handle();
+        options.flags = wgpu::InstanceFlags::empty();
+        let found = block_on(wgpu::Instance::new(options).enumerate_adapters(native::BACKEND));
+        let usable =
+            found.into_iter().filter(|it| it.features().contains(Tuning::PLAIN.features()));
+        let mut all = Vec::from_iter(usable.map(|raw| Self { tuning: Tuning::of(&raw), raw }));
+        all.sort_by_key(Self::kind);
+        all
+    }
+
+    /// False when there is certainly no GPU. Asking Vulkan loads every driver, a software one's
+    /// compiler included, and they stay in memory.
+    pub fn hardware_may_exist() -> bool {
+        let nodes = ["/dev/dri", "/dev/nvidiactl", "/dev/dxg", "/dev/mali0", "/dev/kgsl-3d0"];
+        !cfg!(target_os = "linux") || nodes.iter().any(|node| Path::new(node).exists())
+    }
+}
+
+impl Adapter for Portable {
+    fn name(&self) -> String {
+        self.raw.get_info().name
+    }
+
+    fn kind(&self) -> Kind {
+        match self.raw.get_info().device_type {
+            DeviceType::DiscreteGpu => Kind::Discrete,
+            DeviceType::IntegratedGpu | DeviceType::VirtualGpu => Kind::Integrated,
+            DeviceType::Cpu | DeviceType::Other => Kind::Software,
+        }
+    }
+
+    fn memory_bytes(&self) -> Option<u64> {
+        native::total_and_free_bytes(&self.raw)
+            .filter(|_| self.kind() == Kind::Discrete)
+            .map(|it| it[0])
+    }
+
+    fn open(&self) -> Result<Arc<dyn Device>, String> {
+        Ok(Arc::new(Wgpu::open(self)?))
+    }
+}

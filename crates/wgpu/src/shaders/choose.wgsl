@@ -1,0 +1,62 @@
+// A workgroup picks one row's experts, and writes each one's number and share, in ascending order.
+// An expert's rank is the number of those that beat it.
+
+struct Parameters {
+    logits: u32,
+    experts: u32,
+    top: u32,
+    scale: f32,
+    // A factor for each expert's share, or NONE.
+    expert_scales: u32,
+    choices: u32,
+}
+
+var<workgroup> keys: array<i32, THREADS>;
+var<workgroup> best: array<u32, 64>;
+
+// Orders all floats, NaN too, so that no two experts can share a rank. Past the end it is the least.
+fn sort_key(logits: u32, expert: u32) -> i32 {
+    let bits = bitcast<i32>(scratch[logits + min(expert, p.experts - 1)]);
+    return select(-0x7fffffff - 1, select(bits, bits ^ 0x7fffffff, bits < 0), expert < p.experts);
+}
+
+fn weight(logits: u32, expert: u32) -> f32 {
+    return exp((scratch[logits + expert] - scratch[logits + best[0]]) * p.scale);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    let logits = p.logits + group.x * p.experts;
+    for (var first = 0u; first < p.experts; first += THREADS) {
+        let expert = first + thread;
+        let key = sort_key(logits, expert);
+        var rank = 0u;
+        for (var rivals = 0u; rivals < p.experts; rivals += THREADS) {
+            keys[thread] = sort_key(logits, rivals + thread);
+            workgroupBarrier();
+            for (var at = 0u; at < THREADS; at++) {
+                rank += u32(keys[at] > key) + u32((keys[at] == key) & (rivals + at < expert));
+            }
+            workgroupBarrier();
+        }
+        if rank < p.top {
+            best[rank] = expert;
+        }
+    }
+    workgroupBarrier();
+    if thread < p.top {
+        let expert = best[thread];
+        var total = 0.0;
+        var choice = p.choices + 2 * group.x * p.top;
+        for (var rank = 0u; rank < p.top; rank++) {
+            total += weight(logits, best[rank]);
+            choice += 2 * u32(best[rank] < expert);
+        }
+        var share = weight(logits, expert) / total;
+        if p.expert_scales != NONE {
+            share *= vectors[p.expert_scales + expert];
+        }
+        scratch[choice] = f32(expert);
+        scratch[choice + 1] = share;
+    }
+}
