@@ -69,6 +69,7 @@ DEVICE void multiply_matrix(const Launch<Products, Groups>& l) {
     Chunk chunk;
     float4 floats[4], values[STEP / 16];
     auto fetch = [&](u32 start) {
+        if (start + 4 * STEP < columns) prefetch(Format::codes(job.matrix, loaded_row, start + 4 * STEP));
         if constexpr (QUANTIZED) {
             chunk = Format::chunk(job.matrix, loaded_row, min(start + thread % 2 * 32, columns - 32));
         } else {
@@ -98,7 +99,7 @@ DEVICE void multiply_matrix(const Launch<Products, Groups>& l) {
     };
 
     float sums[2][4][4] = {};
-    auto multiply = [&](Tile<TILE_ROWS>& left, Tile<TILE_INPUTS>& right) {
+    auto multiply = [&](float (&sums)[2][4][4], Tile<TILE_ROWS>& left, Tile<TILE_INPUTS>& right) {
         uint4 rows[4];
         UNROLL for (u32 at = 0; at < 4; at++) rows[at] = left.at(own_row + 8 * at + g, t);
         UNROLL for (u32 at = 0; at < 4; at++) {
@@ -114,9 +115,17 @@ DEVICE void multiply_matrix(const Launch<Products, Groups>& l) {
         __syncthreads();
         if (start + STEP < columns) fetch(start + STEP);
         if (first_input + own_input < job.inputs) {
-            multiply(weights[0], inputs[0]);
-            multiply(weights[1], inputs[QUANTIZED]);
-            if constexpr (!QUANTIZED) multiply(weights[0], inputs[1]);
+            if constexpr (QUANTIZED) {
+                multiply(sums, weights[0], inputs[0]);
+                multiply(sums, weights[1], inputs[1]);
+            } else {
+                // Tensor cores round their sums towards zero, which would add up along a row.
+                float own[2][4][4] = {};
+                multiply(own, weights[1], inputs[0]);
+                multiply(own, weights[0], inputs[1]);
+                multiply(own, weights[0], inputs[0]);
+                UNROLL for (u32 at = 0; at < 32; at++) sums[at / 16][at / 4 % 4][at % 4] += own[at / 16][at / 4 % 4][at % 4];
+            }
         }
         __syncthreads();
     }

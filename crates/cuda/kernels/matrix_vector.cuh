@@ -15,7 +15,7 @@ struct Staged;
 // Signed bytes, with a scale for each chunk.
 template <class Format>
 struct Staged<Format, true> {
-    static constexpr u32 STEP = 32, ROWS = 2;
+    static constexpr u32 STEP = 32, ROWS = 2, UNROLLED = 2;
     // Halves of chunks lie apart, so that a warp's loads meet no bank twice.
     uint4 codes[2][PASS / 32];
     // The scale, and the sum of each half.
@@ -51,7 +51,7 @@ struct Staged<Format, true> {
 
 template <class Format>
 struct Staged<Format, false> {
-    static constexpr u32 STEP = 4, ROWS = 1;
+    static constexpr u32 STEP = 4, ROWS = 1, UNROLLED = 8;
     float4 quads[PASS / 4];
 
     DEVICE void put(u32 column, float4 values) {
@@ -89,7 +89,7 @@ DEVICE void multiply_vector(const Launch<Products, Groups>& l) {
             staged.put(column, column < count ? operand.quad(input, l.vectors, start + column, squares) : float4{});
         }
         __syncthreads();
-        _Pragma("unroll 2") for (u32 column = STEP * threadIdx.x; column < count; column += STEP * team) {
+        _Pragma("unroll Staged<Format>::UNROLLED") for (u32 column = STEP * threadIdx.x; column < count; column += STEP * team) {
             UNROLL for (u32 at = 0; at < ROWS; at++) {
                 sums[at] += staged.dot(job.matrix, min(own_row + at, job.rows - 1), start, column);
             }

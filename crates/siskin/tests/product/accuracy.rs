@@ -29,7 +29,8 @@ fn check(device: Device) {
             let agreement = reference.compare(form, &score);
             let label = format!("{family}/{path} on {device}, batch {batch:?}: {agreement:?}");
             println!("{label}");
-            let int8 = matches!((device, batch), (Device::Cpu, _) | (Device::Cuda(_), Some(1)));
+            // CUDA prefills in f16, but its head rounds to 8 bits in either phase.
+            let int8 = matches!(device, Device::Cpu | Device::Cuda(_));
             let agrees = match int8 && form != "hf" {
                 true => agreement.mean_error < INT8_MEAN_ERROR && agreement.same_top > 0.9,
                 false => agreement.worst_error < EXACT_WORST_ERROR && agreement.same_top > 0.98,
