@@ -9,12 +9,13 @@ const STRIDE = STEP + 8;
 // Inputs are divided by this, because trained models have activations beyond the range of f16.
 const HEADROOM = 16.0;
 
-// The rows, and then the inputs.
+// The rows, and then the inputs. NVIDIA's driver does not align these for cooperative loads, so
+// everything in shared memory must be a multiple of 16 bytes.
 var<workgroup> tile: array<f16, (ROWS + INPUTS) * STRIDE>;
 // One matrix for each subgroup, on its way out.
 var<workgroup> outputs: array<f32, 8 * SIDE * SIDE>;
-// The compiler must see that all threads leave together.
-var<workgroup> idle: bool;
+// The job's rows and inputs. The compiler must see that all threads have the same.
+var<workgroup> sizes: vec4<u32>;
 
 fn put(line: u32, column: u32, values: vec4<f32>) {
     let halves = vec4<f16>(-cut(-cut(values, 65504), 65504));
@@ -39,9 +40,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     let job = job_at(p.last, group.z, p.columns);
     let first = group.xy * vec2(ROWS, INPUTS);
     if thread == 0 {
-        idle = first.x >= job.weights.rows || first.y >= job.inputs;
+        sizes = vec4(job.weights.rows, job.inputs, 0, 0);
     }
-    if workgroupUniformLoad(&idle) {
+    if any(first >= workgroupUniformLoad(&sizes).xy) {
         return;
     }
     let own = vec2(thread / TEAM % 4, thread / TEAM / 4) * 2 * SIDE;
