@@ -80,6 +80,8 @@ pub struct Plan {
     busy: usize,
     program_bytes: u64,
     text_bytes: u64,
+    /// A card's copy of the small vectors, each of them aligned.
+    card_vector_bytes: u64,
     /// What the engine itself holds for each row of a step.
     row_bytes: u64,
 }
@@ -141,6 +143,9 @@ impl Plan {
                 + 2 * storage.vector_bytes()
                 + logits as u64,
             text_bytes: request.text_bytes,
+            card_vector_bytes: request
+                .card_budget
+                .map_or(0, |_| storage.vector_bytes() + 16 * storage.vectors.len() as u64),
             row_bytes: (rotations + 64 * top) as u64,
         }
     }
@@ -290,9 +295,9 @@ impl Plan {
         }
         let mut parts = Breakdown {
             program: host.program + device.slack_bytes(),
+            scratch: host.scratch + device.scratch_bytes(capacity) + self.card_vector_bytes,
             text: host.text,
             kv,
-            scratch: host.scratch + device.scratch_bytes(capacity),
             resident_units: self.dense.len(),
             dense: self.bytes_of(self.dense.len()),
             experts: (self.least_expert_slots * self.expert_slot_bytes) as u64,

@@ -23,8 +23,8 @@ impl Buffer {
     }
 }
 
-/// The end of a batch or a copy. Of two batches or two copies, the later has the greater fence,
-/// and ends last. The default has always been reached.
+/// The end of a batch or a copy. Of two batches or two copies, the later never has the lesser
+/// fence, and ends last. The default has always been reached.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Fence(pub u64);
 

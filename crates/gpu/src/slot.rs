@@ -134,7 +134,7 @@ impl Slot for GpuSlot {
                 if layout.pieces.iter().all(|piece| piece.start.is_multiple_of(PIECE_ALIGNMENT)) {
                     *pieces = layout.pieces.iter().map(|piece| piece.start).collect();
                     *end = layout.pieces.iter().map(|piece| piece.end).max().unwrap_or(0);
-                    return reader.read(unit, &layout, memory);
+                    return reader.read_in_parts(unit, &layout, memory);
                 }
                 reader.stream(unit, |parts| {
                     for &(piece, start, bytes) in parts {

@@ -1,9 +1,14 @@
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread;
 
 use crate::file::WeightFile;
 use crate::layout::{ALIGNMENT, Layout};
 use crate::{Access, Checksums, Error, Extent, Pages, Result, Span};
+
+const PARTS: usize = 6;
+/// A shorter read would not repay starting a thread for it.
+const SHORTEST_PART: usize = 512 << 10;
 
 /// One thread's access to the files. Windows serialises reads on a shared handle.
 pub struct Reader {
@@ -25,21 +30,57 @@ impl Reader {
     }
 
     /// Reads extents into memory as their layout says, and checks what was never read before.
-    pub fn read(&self, extents: &[Extent], layout: &Layout, memory: &mut [u8]) -> Result<()> {
+    pub(crate) fn read(
+        &self,
+        extents: &[Extent],
+        layout: &Layout,
+        memory: &mut [u8],
+    ) -> Result<()> {
         self.read_unchecked(layout, memory)?;
-        let mut pieces = extents.iter().zip(&layout.pieces);
-        pieces.try_for_each(|(&extent, place)| self.check(extent, &memory[place.clone()]))
+        self.check_pieces(extents, layout, memory)
     }
 
-    fn read_unchecked(&self, layout: &Layout, mut memory: &mut [u8]) -> Result<()> {
-        for read in &layout.reads {
-            let (buffer, rest) = memory.split_at_mut(read.length.next_multiple_of(ALIGNMENT));
-            let (path, file) = &self.files[read.file];
-            file.read(read.offset, read.length, buffer)
-                .map_err(|source| Error::Read { path: path.clone(), source })?;
-            memory = rest;
-        }
-        Ok(())
+    /// The same in a few parts at once, which keeps the disk's queue full even for a single unit.
+    /// It is for when the cores have nothing else to do.
+    pub fn read_in_parts(
+        &self,
+        extents: &[Extent],
+        layout: &Layout,
+        memory: &mut [u8],
+    ) -> Result<()> {
+        let longest = layout.bytes.div_ceil(PARTS).max(SHORTEST_PART).next_multiple_of(ALIGNMENT);
+        let mut parts = buffers(layout, memory).flat_map(|(read, buffer)| {
+            buffer.chunks_mut(longest).zip((0..).step_by(longest)).map(move |(buffer, start)| {
+                let (offset, length) =
+                    (read.offset + start as u64, longest.min(read.length - start));
+                move || self.read_extent(Extent { offset, length, ..read }, buffer)
+            })
+        });
+        thread::scope(|scope| {
+            let own = parts.next();
+            let others =
+                Vec::from_iter(parts.map(|part| thread::Builder::new().spawn_scoped(scope, part)));
+            own.map_or(Ok(()), |mut part| part())?;
+            others.into_iter().try_for_each(|other| {
+                other.map_err(Error::Thread)?.join().expect("a read does not panic")
+            })
+        })?;
+        self.check_pieces(extents, layout, memory)
+    }
+
+    fn read_unchecked(&self, layout: &Layout, memory: &mut [u8]) -> Result<()> {
+        buffers(layout, memory).try_for_each(|(read, buffer)| self.read_extent(read, buffer))
+    }
+
+    fn read_extent(&self, read: Extent, buffer: &mut [u8]) -> Result<()> {
+        let (path, file) = &self.files[read.file];
+        file.read(read.offset, read.length, buffer)
+            .map_err(|source| Error::Read { path: path.clone(), source })
+    }
+
+    fn check_pieces(&self, extents: &[Extent], layout: &Layout, memory: &[u8]) -> Result<()> {
+        let mut pieces = extents.iter().zip(&layout.pieces);
+        pieces.try_for_each(|(&extent, place)| self.check(extent, &memory[place.clone()]))
     }
 
     /// Checks the spans that an extent touches. `at_hand` has its bytes, or none of them; a span
@@ -98,4 +139,15 @@ impl Reader {
         self.staging = Some(staging);
         Ok(())
     }
+}
+
+/// Each read of a layout, with the memory that it lands in.
+fn buffers<'a>(
+    layout: &Layout,
+    mut memory: &'a mut [u8],
+) -> impl Iterator<Item = (Extent, &'a mut [u8])> {
+    layout.reads.iter().map(move |&read| {
+        let buffer = memory.split_off_mut(..read.length.next_multiple_of(ALIGNMENT));
+        (read, buffer.expect("the memory holds the layout"))
+    })
 }

@@ -10,7 +10,7 @@ use siskin_gpu::{
 };
 use wgpu::{BindGroup, BindGroupLayout, BufferUsages, CommandEncoder};
 
-use crate::queue::Queue;
+use crate::queue::{Queue, Transfer};
 use crate::{Portable, Tuning, kernels, native};
 
 /// The driver's own memory, its shader compiler's, and the slack in its allocations.
@@ -188,9 +188,9 @@ impl Device for Wgpu {
     }
 
     fn copy(&self, source: Place, target: Place, bytes: usize, _after: Fence) -> Fence {
-        let [from, to] = [source, target].map(|place| self.raw_buffer(place.buffer));
-        let [start, offset, size] = [source.offset, target.offset, bytes].map(|it| it as u64);
-        self.queue.submit(|encoder| encoder.copy_buffer_to_buffer(&from, start, &to, offset, size))
+        let [source, target] =
+            [source, target].map(|it| (self.raw_buffer(it.buffer), it.offset as u64));
+        self.queue.transfer(Transfer { source, target, bytes: bytes as u64 })
     }
 
     fn submit(&self, batch: &Batch) -> Fence {

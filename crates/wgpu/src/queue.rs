@@ -9,11 +9,20 @@ use wgpu::{BufferUsages, CommandEncoder, SubmissionIndex};
 /// Waiting for an older fence than these waits for the oldest of them.
 const REMEMBERED: usize = 256;
 
+/// Bytes from an offset in one buffer to an offset in another.
+pub struct Transfer {
+    pub source: (wgpu::Buffer, u64),
+    pub target: (wgpu::Buffer, u64),
+    pub bytes: u64,
+}
+
 struct Submissions {
     raw: wgpu::Queue,
     /// Of the latest fences, of which the last is `latest`.
-    indices: VecDeque<SubmissionIndex>,
+    indices: VecDeque<Option<SubmissionIndex>>,
     latest: u64,
+    /// A submission is costly, so these go out at the head of the next.
+    transfers: Vec<Transfer>,
 }
 
 pub struct Queue {
@@ -34,7 +43,12 @@ impl Queue {
             drop(on_error.set(error.to_string()))
         }));
         device.set_device_lost_callback(move |_, message| drop(on_loss.set(message)));
-        let submissions = RwLock::new(Submissions { raw, indices: VecDeque::new(), latest: 0 });
+        let submissions = RwLock::new(Submissions {
+            raw,
+            indices: VecDeque::new(),
+            latest: 0,
+            transfers: Vec::new(),
+        });
         Self { device, submissions, readback: Mutex::default(), failure }
     }
 
@@ -49,29 +63,39 @@ impl Queue {
         }
     }
 
-    pub fn submit(&self, record: impl FnOnce(&mut CommandEncoder)) -> Fence {
-        let mut encoder = self.device.create_command_encoder(&Default::default());
-        record(&mut encoder);
-        let commands = encoder.finish();
+    pub fn transfer(&self, transfer: Transfer) -> Fence {
         let mut submissions = self.submissions.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(index) = submissions.raw.submit([commands]) {
-            if submissions.indices.len() == REMEMBERED {
-                submissions.indices.pop_front();
-            }
-            submissions.indices.push_back(index);
-            submissions.latest += 1;
+        submissions.transfers.push(transfer);
+        Fence(submissions.latest + 1)
+    }
+
+    pub fn submit(&self, record: impl FnOnce(&mut CommandEncoder)) -> Fence {
+        let mut submissions = self.submissions.write().unwrap_or_else(PoisonError::into_inner);
+        let mut encoder = self.device.create_command_encoder(&Default::default());
+        for Transfer { source, target, bytes } in submissions.transfers.drain(..) {
+            encoder.copy_buffer_to_buffer(&source.0, source.1, &target.0, target.1, bytes);
         }
+        record(&mut encoder);
+        let index = submissions.raw.submit([encoder.finish()]);
+        if submissions.indices.len() == REMEMBERED {
+            submissions.indices.pop_front();
+        }
+        submissions.indices.push_back(index);
+        submissions.latest += 1;
         Fence(submissions.latest)
     }
 
     pub fn wait(&self, fence: Fence) {
         let submissions = self.submissions.read().unwrap_or_else(PoisonError::into_inner);
         let Submissions { indices, latest, .. } = &*submissions;
-        let index =
-            indices.iter().rev().nth((latest - fence.0) as usize).or(indices.front()).cloned();
+        let index = latest.checked_sub(fence.0).map(|age| {
+            indices.iter().rev().nth(age as usize).or(indices.front()).cloned().flatten()
+        });
         drop(submissions);
-        if fence != Fence::default() {
-            self.poll(index);
+        match index {
+            _ if fence == Fence::default() => {}
+            Some(index) => self.poll(index),
+            None => self.wait(self.submit(|_| {})),
         }
     }
 

@@ -6,7 +6,7 @@ use wgpu::{CooperativeScalarType as Scalar, Features};
 pub struct Tuning {
     /// In a workgroup: 64, 128 or 256.
     pub threads: u32,
-    /// The lanes of a subgroup, if that number never varies.
+    /// The fewest lanes that a subgroup may have, if that is enough to be of use.
     pub subgroup: Option<u32>,
     /// The side of a cooperative matrix of f16. A workgroup then has eight subgroups.
     pub matrix_side: Option<u32>,
@@ -19,7 +19,7 @@ impl Tuning {
     pub(crate) fn of(adapter: &wgpu::Adapter) -> Self {
         let (info, features) = (adapter.get_info(), adapter.features());
         let lanes = info.subgroup_min_size;
-        if !features.contains(Features::SUBGROUP) || lanes != info.subgroup_max_size || lanes < 8 {
+        if !features.contains(Features::SUBGROUP) || lanes < 8 {
             return Self::PLAIN;
         }
         let has_side = |&side: &u32| {
@@ -28,7 +28,8 @@ impl Tuning {
                     && (it.ab_type, it.cr_type) == (Scalar::F16, Scalar::F32)
             })
         };
-        let cooperates = features.contains(Self::MATRICES) && lanes <= 32;
+        let cooperates =
+            features.contains(Self::MATRICES) && lanes == info.subgroup_max_size && lanes <= 32;
         let matrix_side = [16, 8].into_iter().filter(|_| cooperates).find(has_side);
         Self { threads: (8 * lanes).min(256), subgroup: Some(lanes), matrix_side }
     }

@@ -41,7 +41,10 @@ pub fn each_format() -> impl Iterator<Item = Case> {
 }
 
 pub fn blocks() -> Vec<Case> {
-    [wide_rows(), attention(), delta_nets(), experts()].into_iter().flatten().collect()
+    [wide_rows(), vec![outliers()], attention(), delta_nets(), experts()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 /// Longer than a kernel takes at once, and of the lengths that give each size of team.
@@ -52,6 +55,14 @@ fn wide_rows() -> Vec<Case> {
         model.layer().dense = Some(model.dense(format, hidden));
         Case::new(format!("{format:?}, {width} by {hidden}"), model).of(5)
     }))
+}
+
+/// Trained models have hidden values beyond the range of f16.
+fn outliers() -> Case {
+    let mut model = Synthetic::new(64, F32);
+    let (norm, output_norm) = (model.vector(64, 150.0, 50.0), Some(model.norm(64)));
+    model.layer().dense = Some(Dense { norm, output_norm, ..model.dense(Q4_0, 256) });
+    Case::new("outliers", model)
 }
 
 fn attention() -> Vec<Case> {

@@ -1,6 +1,7 @@
 //! Tests of the whole product. They share one binary, because each takes seconds to link.
 
 mod accuracy;
+mod cards;
 mod commands;
 mod damage;
 mod devices;

@@ -11,7 +11,7 @@ struct Parameters {
     choices: u32,
 }
 
-var<workgroup> keys: array<i32, THREADS>;
+var<workgroup> keys: array<vec4<i32>, THREADS>;
 var<workgroup> best: array<u32, 64>;
 
 // Orders all floats, NaN too, so that no two experts can share a rank. Past the end it is the least.
@@ -31,15 +31,17 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let expert = first + thread;
         let key = sort_key(logits, expert);
         var rank = 0u;
-        for (var rivals = 0u; rivals < p.experts; rivals += THREADS) {
-            keys[thread] = sort_key(logits, rivals + thread);
+        for (var rivals = 0u; rivals < p.experts; rivals += 4 * THREADS) {
+            let own = rivals + 4 * thread;
+            keys[thread] = vec4(sort_key(logits, own), sort_key(logits, own + 1), sort_key(logits, own + 2), sort_key(logits, own + 3));
             workgroupBarrier();
-            for (var at = 0u; at < THREADS; at++) {
-                rank += u32(keys[at] > key) + u32((keys[at] == key) & (rivals + at < expert));
+            for (var at = 0u; at < min(THREADS, (p.experts - rivals + 3) / 4); at++) {
+                let earlier = rivals + 4 * at + vec4(0u, 1u, 2u, 3u) < vec4(expert);
+                rank += dot(vec4<u32>((keys[at] > vec4(key)) | ((keys[at] == vec4(key)) & earlier)), vec4(1u));
             }
             workgroupBarrier();
         }
-        if rank < p.top {
+        if rank < p.top && expert < p.experts {
             best[rank] = expert;
         }
     }

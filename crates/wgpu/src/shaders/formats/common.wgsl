@@ -35,10 +35,8 @@ fn byte_at(byte: u32) -> u32 {
 fn eight_bytes(byte: u32) -> vec2<u32> {
     let at = byte / 4;
     let words = vec2(data[at], data[at + 1]);
-    if byte % 4 == 0 {
-        return words;
-    }
-    return (words >> vec2(byte % 4 * 8)) | (vec2(words.y, data[at + 2]) << vec2(32 - byte % 4 * 8));
+    // A branch would hold the loads back. The shift has two steps, because one by 32 is not defined.
+    return (words >> vec2(byte % 4 * 8)) | (vec2(words.y, data[at + 2]) << vec2(31 - byte % 4 * 8) << vec2(1u));
 }
 
 fn bytes_of(word: u32) -> vec4<u32> {
