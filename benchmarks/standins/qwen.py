@@ -124,11 +124,12 @@ def mixture(index: int) -> Iterator[Tensor]:
     name = prefix + "gate_inp_shexp.weight"
     yield floats(name, jittered(name, WIDTH, WIDTH**-0.5, signed=True) * lanes(0, 1, 1))
     added = lanes(0, 0, BRANCH_SHARE * token_size(index) / MIXTURE_SIZE)[:, None]
-    for part, rows, columns, bias, gain in [
+    parts: list[tuple[str, int, int, float | None, float | Array]] = [
         ("gate", EXPERT_WIDTH, WIDTH, 0, 1),
         ("up", EXPERT_WIDTH, WIDTH, 0, 1),
         ("down", WIDTH, EXPERT_WIDTH, None, added),
-    ]:
+    ]
+    for part, rows, columns, bias, gain in parts:
         yield matrix(f"{prefix}{part}_shexp.weight", rows, columns, bias, gain)
         name = f"{prefix}{part}_exps.weight"
         stack = [Matrix(f"{name}/{i}", rows, columns, bias, gain) for i in range(EXPERTS)]
