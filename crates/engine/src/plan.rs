@@ -166,7 +166,9 @@ impl Plan {
             );
         }
         let (least, on_card) = (self.least(device), self.host_budget.is_some());
-        if if on_card { least.total() <= self.budget } else { fits_host(least, self.budget) } {
+        let fits =
+            if on_card { least.total() <= self.budget } else { fits_host(least, self.budget) };
+        if fits {
             return Ok(());
         }
         let shorter_fits = Self { context: 1, ..self.clone() }.least_budget(device) <= self.budget;

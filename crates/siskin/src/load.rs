@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 use siskin_cpu::{Cpu, Isa};
-use siskin_engine::{Engine, Footprint, Reading, Request, Runner};
+use siskin_engine::{Engine, Feed, Footprint, Phase, Reading, Request, Runner};
 use siskin_gpu::{Gpu, Kind};
 use siskin_model::{Checkpoint, Folder, LocalFolder, Spec, Storage, describe};
 use siskin_pager::{Access, Checksums, Extent, Reader};
@@ -223,19 +223,20 @@ impl Described {
         &self,
         folder: &LocalFolder,
         planned: Planned,
-        io: Io,
+        options: &LoadOptions,
     ) -> Result<(Box<dyn Runner>, Plan)> {
         planned.check_memory()?;
         let Planned { backend, plan, summary } = planned;
         let (spec, storage) = (self.spec.clone(), &self.storage);
-        let access = match io {
+        let access = match options.io {
             Io::Auto => None,
             Io::Direct => Some(Access::Direct),
             Io::Buffered => Some(Access::Buffered),
         };
+        let on_gpu = matches!(backend, Backend::Gpu(..));
         // A guess would cost a GPU a second wait in each layer.
-        let lookahead = matches!(backend, Backend::Cpu(_))
-            && std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
+        let lookahead =
+            !on_gpu && std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
         let reading = Reading { access, lookahead, checksums: self.checksums.clone() };
         self.check_vectors(folder).map_err(Internal::public)?;
         let runner = match backend {
@@ -246,7 +247,11 @@ impl Described {
                 Engine::load(spec, storage, folder, *gpu, plan, reading).map(boxed)
             }
         };
-        Ok((runner.map_err(Internal::public)?, summary))
+        let mut runner = runner.map_err(Internal::public)?;
+        if on_gpu && options.device == Device::Auto {
+            try_out(&mut *runner).map_err(Internal::public)?;
+        }
+        Ok((runner, summary))
     }
 
     /// The pager checks what it reads, but the small vectors are read without it.
@@ -269,6 +274,22 @@ fn worthwhile(planned: Planned) -> Result<Planned> {
     let message =
         "it holds less than half of the shared weights. Name it with --device to use it anyway.";
     Err(Error::new(ErrorKind::Budget, message))
+}
+
+/// Runs a token in each phase, since a driver compiles a kernel only when it is first needed.
+fn try_out(runner: &mut dyn Runner) -> siskin_engine::Result<()> {
+    for phase in [Phase::Prefill, Phase::Decode] {
+        runner.step(phase, &[Feed { sequence: 0, tokens: &[0] }])?;
+        runner.logits(&[0]).map_err(|error| match error {
+            // If the weights are to blame, the CPU will say so.
+            siskin_engine::Error::NotFinite => {
+                siskin_engine::Error::Device("its output is not a number.".into())
+            }
+            other => other,
+        })?;
+        runner.rewind(0, 0)?;
+    }
+    Ok(())
 }
 
 fn boxed(runner: impl Runner + 'static) -> Box<dyn Runner> {

@@ -30,7 +30,7 @@ impl Model {
         let location = Location::at(path.as_ref()).map_err(Internal::public)?;
         let described = Described::at(&location)?;
         let (runner, plan) = described
-            .on_device(options, |planned| described.start(&location.folder, planned, options.io))?;
+            .on_device(options, |planned| described.start(&location.folder, planned, options))?;
         let Described { spec, text, .. } = described;
         Ok(Self { runner, spec, text: text.map(Arc::new), load_time: start.elapsed(), plan })
     }

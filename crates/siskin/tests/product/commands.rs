@@ -87,7 +87,7 @@ fn a_plan_adds_up_and_its_least_budget_is_the_least() {
 #[test]
 fn bench_starts_cold_unless_it_is_warmed() {
     let siskin = Siskin::new();
-    let bench = ["bench", "gemma4/mlx", "--prompt-tokens", "40", "--gen-tokens", "5", "--json"];
+    let bench = [&BENCH[..], &["--json"]].concat();
     let (cold, warm) = (siskin.json(&bench), siskin.json(&[&bench[..], &["--warm"]].concat()));
     for key in [
         "load_seconds",

@@ -30,6 +30,17 @@ fn each_listed_device_can_be_asked_for_and_auto_takes_the_first() {
 }
 
 #[test]
+fn the_trial_that_auto_makes_leaves_no_trace_in_an_answer() {
+    let siskin = Siskin::new();
+    let first = found(&siskin).remove(0);
+    let answer = |device| {
+        let run = ["run", "qwen35moe/hf", "one two", "--max-tokens", "12", "--temperature", "0"];
+        siskin.succeeds(&[&run[..], &["--device", device]].concat())
+    };
+    assert_eq!(answer("auto"), answer(first["device"].as_str().unwrap()));
+}
+
+#[test]
 fn a_device_that_is_not_there_is_refused() {
     let siskin = Siskin::new();
     for (device, driver) in [("cuda:99", "CUDA"), ("vulkan:99", "Vulkan"), ("metal:99", "Metal")] {
