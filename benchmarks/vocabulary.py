@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from conversations import CONVERSATIONS
+
 PACKAGE = "llama-cpp-python==0.3.38"
 GGUF, TEMPLATE = "ggml-vocab-gemma-4.gguf", "google-gemma-4-31B-it.jinja"
 VOCABULARIES = ["gemma-4", "gpt-2", "llama-bpe", "llama-spm", "qwen2", "qwen35", "refact"]
@@ -39,17 +41,9 @@ TEMPLATES = [
     "openai-gpt-oss-120b.jinja",
 ]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "siskin-benchmarks"
 
-SYSTEM = [("system", " Be brief.\n")]
-QUESTION = [("user", 'Where do "siskins" nest? \u00e9\U0001f426 & <b>\\n ')]
-FOLLOW_UP = [("assistant", "\nIn conifers.\n\nHigh up. "), ("user", "\n\tWhy?")]
-REASONED = [("assistant", "<think>\nHm.\n</think>\n\nFor cover."), ("user", "")]
-CHATS = [
-    opening + QUESTION + rest
-    for opening in [[], SYSTEM]
-    for rest in [[], FOLLOW_UP, FOLLOW_UP + REASONED, QUESTION, SYSTEM + QUESTION]
-]
 # Put before each template, so that a test can run on another day than its reference.
 FIXED_DATE = "{% macro strftime_now(format) %}2026-03-01{% endmacro %}"
 FRAGMENTS = [
@@ -180,18 +174,21 @@ def write_renderings(path: Path, tokenizer: Any, source: str) -> None:
     """Write what transformers makes of each chat, which is null where the template refuses it."""
     from jinja2 import TemplateError
 
-    def render(chat: list[tuple[str, str]]) -> Any:
-        messages = [{"role": role, "content": content} for role, content in chat]
+    def render(messages: Any, **variables: Any) -> Any:
         try:
             return tokenizer.apply_chat_template(
-                messages, chat_template=source, add_generation_prompt=True, tokenize=False
+                messages,
+                chat_template=source,
+                add_generation_prompt=True,
+                tokenize=False,
+                **variables,
             )
-        except TemplateError:
+        except (TemplateError, TypeError):
             return None
 
     source = FIXED_DATE + source
     markers = [tokenizer.bos_token, tokenizer.eos_token]
-    chats = [(chat, render(chat)) for chat in CHATS]
+    chats = [(chat, render(**chat)) for chat in CONVERSATIONS]
     path.write_text(json.dumps({"source": source, "markers": markers, "chats": chats}))
 
 
@@ -219,6 +216,8 @@ def write_references(folder: Path) -> None:
 
     sources = {Path(name).stem: fetch(name).read_text("utf-8") for name in TEMPLATES}
     sources["SmolLM2"] = smollm.chat_template
+    granite = transformers.utils.cached_file(GRANITE, "tokenizer_config.json")
+    sources["granite-3.1"] = json.loads(Path(granite).read_text("utf-8"))["chat_template"]
     if further := os.environ.get("SISKIN_TEST_TEMPLATES"):
         for path in Path(further).glob("*/chat_template.jinja"):
             sources[path.parent.name] = path.read_text("utf-8")

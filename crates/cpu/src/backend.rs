@@ -1,13 +1,14 @@
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
 use siskin_engine::{
     Backend, Choice, ExpertWork, Footprint, LOGIT_ROWS, Phase, Purpose, Result, Step, choose,
 };
-use siskin_model::{Frame, Mixer, Slab, Spec};
+use siskin_model::{Attention, Frame, Mixer, Slab, Spec};
 use siskin_pager::{Extent, HostSlot, host_bytes};
 
-use crate::cache::LayerCache;
+use crate::cache::{KeysAndValues, LayerCache, TILE};
 use crate::kernels::multiply::{Product, Weights, multiply};
 use crate::kernels::rowwise;
 use crate::kernels::scan::scan;
@@ -102,11 +103,47 @@ impl Backend for Cpu {
         self.spec.layers.iter().map(|layer| LayerCache::new(&layer.mixer, context)).collect()
     }
 
+    fn ring(&self, attention: &Attention, context: usize) -> usize {
+        KeysAndValues::tiles(attention, context) * TILE
+    }
+
+    fn read_cache(
+        &mut self,
+        cache: &Self::Cache,
+        layer: usize,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        cache[layer].read(positions, bytes);
+        Ok(())
+    }
+
+    fn write_cache(
+        &mut self,
+        cache: &mut Self::Cache,
+        layer: usize,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        cache[layer].write(&self.machine.threads, positions, bytes);
+        Ok(())
+    }
+
     fn begin(&mut self, step: &Step) -> Result<()> {
         if self.scratch.capacity != step.capacity() {
             self.scratch = Scratch::new(&self.spec, step.capacity())?;
         }
         (self.rows, self.machine.phase) = (step.rows(), step.phase);
+        Ok(())
+    }
+
+    fn read_stream(&mut self, stream: &mut [f32]) -> Result<()> {
+        stream.copy_from_slice(&self.scratch.stream[..stream.len()]);
+        Ok(())
+    }
+
+    fn write_stream(&mut self, stream: &[f32]) -> Result<()> {
+        self.scratch.stream[..stream.len()].copy_from_slice(stream);
         Ok(())
     }
 

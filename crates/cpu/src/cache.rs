@@ -1,11 +1,15 @@
 //! What a sequence remembers in each layer. Only the part that was written takes memory.
 
+use std::ops::Range;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use siskin_engine::Result;
 use siskin_model::{Attention, Heads, Mixer};
 use siskin_pager::Pages;
+
+use crate::threads::Threads;
 
 pub const TILE: usize = 64;
 
@@ -32,6 +36,20 @@ impl LayerCache {
             Mixer::Delta(_) => Self::Delta(Pages::new(Self::bytes(mixer, context))?),
         })
     }
+
+    pub fn read(&self, positions: Range<usize>, bytes: &mut [u8]) {
+        match self {
+            Self::Attention(cache) => cache.read(positions, cast_slice_mut(bytes)),
+            Self::Delta(state) => bytes.copy_from_slice(state),
+        }
+    }
+
+    pub fn write(&mut self, threads: &Threads, positions: Range<usize>, bytes: &[u8]) {
+        match self {
+            Self::Attention(cache) => cache.write(threads, positions, cast_slice(bytes)),
+            Self::Delta(state) => state.copy_from_slice(bytes),
+        }
+    }
 }
 
 /// In f16, in tiles of positions. Each tile holds, for each head, its keys as `[size][TILE]` and
@@ -45,7 +63,7 @@ pub struct KeysAndValues {
 
 impl KeysAndValues {
     /// A ring holds the tile being written, and all that its first position can see.
-    fn tiles(attention: &Attention, length: usize) -> usize {
+    pub fn tiles(attention: &Attention, length: usize) -> usize {
         let ring = attention.window.map_or(usize::MAX, |window| (window - 1).div_ceil(TILE) + 1);
         length.div_ceil(TILE).min(ring)
     }
@@ -57,6 +75,36 @@ impl KeysAndValues {
     pub fn new(attention: &Attention, context: usize) -> Result<Self> {
         let pages = Pages::sparse(Self::bytes(attention, context))?;
         Ok(Self { pages, heads: attention.shape, tiles: Self::tiles(attention, context) })
+    }
+
+    fn read(&self, positions: Range<usize>, entries: &mut [f16]) {
+        let Heads { kv_heads, size, .. } = self.heads;
+        for (at, entry) in entries.chunks_exact_mut(2 * size).enumerate() {
+            let position = positions.start + at / kv_heads;
+            let (keys, values) = self.head(at % kv_heads).tile(position / TILE);
+            let (key, value) = entry.split_at_mut(size);
+            key.iter_mut()
+                .zip(keys.as_chunks::<TILE>().0)
+                .for_each(|(to, from)| *to = from[position % TILE]);
+            value.copy_from_slice(&values[position % TILE * size..][..size]);
+        }
+    }
+
+    fn write(&mut self, threads: &Threads, positions: Range<usize>, entries: &[f16]) {
+        let Heads { kv_heads, size, .. } = self.heads;
+        for tile in positions.start / TILE..positions.end.div_ceil(TILE) {
+            threads.each(self.tile_mut(tile * TILE).enumerate(), |(head, mut part)| {
+                for position in
+                    positions.start.max(tile * TILE)..positions.end.min((tile + 1) * TILE)
+                {
+                    let entry =
+                        &entries[((position - positions.start) * kv_heads + head) * 2 * size..];
+                    let (key, value) = part.key_and_value(position);
+                    key.zip(entry).for_each(|(to, from)| *to = *from);
+                    value.copy_from_slice(&entry[size..2 * size]);
+                }
+            });
+        }
     }
 
     pub fn head(&self, head: usize) -> HeadTiles<'_> {
@@ -97,16 +145,19 @@ pub struct HeadTile<'a>(&'a mut [f16]);
 
 impl HeadTile<'_> {
     pub fn write(&mut self, position: usize, key: &[f32], value: &[f32]) {
-        let (keys, values) = self.0.split_at_mut(TILE * key.len());
-        let row = &mut values[position % TILE * key.len()..][..key.len()];
+        let (lanes, row) = self.key_and_value(position);
         // The value's place serves to convert the key before it is scattered.
         convert(key, row);
-        keys[position % TILE..]
-            .iter_mut()
-            .step_by(TILE)
-            .zip(&*row)
-            .for_each(|(to, from)| *to = *from);
+        lanes.zip(&*row).for_each(|(to, from)| *to = *from);
         convert(value, row);
+    }
+
+    fn key_and_value(&mut self, position: usize) -> (impl Iterator<Item = &mut f16>, &mut [f16]) {
+        let size = self.0.len() / (2 * TILE);
+        let (keys, values) = self.0.split_at_mut(TILE * size);
+        let key =
+            keys.as_chunks_mut::<TILE>().0.iter_mut().map(move |lanes| &mut lanes[position % TILE]);
+        (key, &mut values[position % TILE * size..][..size])
     }
 }
 

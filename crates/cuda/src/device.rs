@@ -208,10 +208,10 @@ impl Device for Cuda {
         })
     }
 
-    fn submit_and_read(&self, batch: &Batch, offset: usize, values: &mut [f32]) {
-        let source = self.state().address(batch.common.scratch.at(offset));
-        let (bytes, target) = (size_of_val(values), values.as_mut_ptr().cast());
-        // SAFETY: the values have room for the bytes, and the copy ends before this does.
+    fn submit_and_read(&self, batch: &Batch, source: Place, bytes: &mut [u8]) {
+        let source = self.state().address(source);
+        let (target, bytes) = (bytes.as_mut_ptr().cast(), bytes.len());
+        // SAFETY: the target has room for the bytes, and the copy ends before this does.
         self.attempt(|| unsafe {
             self.state().run(batch, self.kernels)?;
             call!(cuMemcpyDtoHAsync_v2(target, source, bytes, self.kernels))?;

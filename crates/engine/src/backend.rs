@@ -8,7 +8,9 @@
 //! of the step or on the order of calls to [`Backend::experts`]. The budget decides both, and
 //! must not change the answer.
 
-use siskin_model::Slab;
+use std::ops::Range;
+
+use siskin_model::{Attention, Slab};
 use siskin_pager::{Extent, Slot};
 
 use crate::{Choice, Result, Step};
@@ -82,7 +84,33 @@ pub trait Backend: Footprint + Send {
 
     fn cache(&mut self, context: usize) -> Result<Self::Cache>;
 
+    /// The latest positions that a sliding layer's cache holds before it wraps around.
+    fn ring(&self, attention: &Attention, context: usize) -> usize;
+
+    /// Copies positions out of a layer's cache. Each is every head's key and then its value, in
+    /// f16. A delta net has one position, which is its state.
+    fn read_cache(
+        &mut self,
+        cache: &Self::Cache,
+        layer: usize,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()>;
+
+    fn write_cache(
+        &mut self,
+        cache: &mut Self::Cache,
+        layer: usize,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()>;
+
     fn begin(&mut self, step: &Step) -> Result<()>;
+
+    /// Copies the step's stream, which is all that passes from one layer to the next.
+    fn read_stream(&mut self, stream: &mut [f32]) -> Result<()>;
+
+    fn write_stream(&mut self, stream: &[f32]) -> Result<()>;
 
     /// Starts the stream of each `(row of the step, row of the slab)`.
     fn embed(&mut self, slab: &Slab, slot: &Self::Slot, rows: &[(u32, u32)]) -> Result<()>;

@@ -1,10 +1,12 @@
 //! Sequences and steps, and the moving of memory between KV, scratch and weights.
 
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use siskin_model::{LocalFolder, Mixer, Rope, Spec, Storage, UnitId};
-use siskin_pager::{Access, Checksums, Readers, Traffic};
+use bytemuck::{cast_slice, cast_slice_mut};
+use siskin_model::{LocalFolder, Rope, Spec, Storage, UnitId};
+use siskin_pager::{Access, Checksums, Pages, Readers, Traffic};
 
 use crate::forward::Forward;
 use crate::lookahead::Lookahead;
@@ -12,16 +14,12 @@ use crate::plan::extents;
 use crate::profile::Profiler;
 use crate::step::divided;
 use crate::weights::Weights;
-use crate::{Backend, Error, LOGIT_ROWS, Phase, Plan, Profile, Result, Segment, Step};
+use crate::{
+    Backend, Error, Feed, Group, LOGIT_ROWS, Phase, Plan, Profile, Result, Runner, Segment,
+    Sequence, Statistics, Step,
+};
 
 const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
-
-/// Tokens to append to a sequence.
-#[derive(Clone, Copy)]
-pub struct Feed<'a> {
-    pub sequence: usize,
-    pub tokens: &'a [u32],
-}
 
 /// How to read the weights.
 #[derive(Clone, Debug)]
@@ -40,83 +38,30 @@ impl Default for Reading {
     }
 }
 
-/// Totals since the engine was loaded.
-#[derive(Clone, Copy, Debug)]
-pub struct Statistics {
-    pub experts: Traffic,
-    pub dense: Traffic,
+/// A step, and its next layer.
+struct Unfinished {
+    step: Step,
+    layer: usize,
 }
 
-impl Statistics {
-    pub fn since(&self, earlier: &Self) -> Self {
-        Self { experts: self.experts - earlier.experts, dense: self.dense - earlier.dense }
+impl Unfinished {
+    fn feeds(&self, sequence: usize) -> bool {
+        self.step.segments.iter().any(|segment| segment.sequence == sequence)
     }
-
-    pub fn total(&self) -> Traffic {
-        self.experts + self.dense
-    }
-}
-
-/// An [`Engine`] on any back end.
-pub trait Runner: Send {
-    /// Starts a step of one to [`Plan::chunk`] rows, at most one feed for each sequence.
-    /// A sequence whose last step was left unfinished must be rewound first.
-    fn begin(&mut self, phase: Phase, feeds: &[Feed]) -> Result<()>;
-
-    /// Runs the step's next layer, and tells whether more remain.
-    fn advance(&mut self) -> Result<bool>;
-
-    /// The logits of up to [`LOGIT_ROWS`] rows of the finished step.
-    fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]>;
-
-    /// The tokens whose keys and values a sequence holds.
-    fn tokens(&self, sequence: usize) -> &[u32];
-
-    /// Keeps `length` tokens, or none if a ring or a delta net has overwritten what they need.
-    /// Returns how many.
-    fn rewind(&mut self, sequence: usize, length: usize) -> Result<usize>;
-
-    /// Reads as many experts as there are slots for.
-    fn warm(&mut self) -> Result<()>;
-
-    fn statistics(&self) -> Statistics;
-
-    /// What has happened since the last call.
-    fn take_profile(&mut self) -> Profile;
-
-    fn access(&self) -> Access;
-
-    /// The bytes a second at which random experts arrive, or dense weights if no experts are
-    /// paged. Empties the experts' cache.
-    fn disk_bandwidth(&mut self) -> Result<f64>;
-
-    /// The bytes a second at which the device can merely read its weights.
-    fn memory_bandwidth(&self) -> Option<f64>;
-
-    /// Runs a whole step.
-    fn step(&mut self, phase: Phase, feeds: &[Feed]) -> Result<()> {
-        self.begin(phase, feeds)?;
-        while self.advance()? {}
-        Ok(())
-    }
-}
-
-#[derive(Clone, Default)]
-struct Sequence {
-    tokens: Vec<u32>,
-    /// Exceeds `tokens` while a step is unfinished.
-    written: usize,
-    /// The positions that the cache has taken memory for.
-    touched: usize,
 }
 
 pub struct Engine<B: Backend> {
     forward: Forward<B>,
     plan: Plan,
+    groups: Vec<Group>,
     sequences: Vec<Sequence>,
     ropes: Vec<Rope>,
-    /// The current step, and its next layer.
-    step: Option<(Step, usize)>,
+    current: Option<Unfinished>,
+    /// Each with its stream.
+    paused: Vec<(Unfinished, Pages)>,
+    /// Those that the back end's scratch is sized for.
+    rows: usize,
+    lent_bytes: u64,
     access: Access,
 }
 
@@ -142,6 +87,7 @@ impl<B: Backend> Engine<B> {
         let access = Access::choose(&paths, reading.access)?;
         let readers = Readers::start(&paths, units, access, reading.checksums)?;
         let Weights { dense, experts } = Weights::load(&spec, &plan, &mut backend, &readers)?;
+        let groups = Group::all(&spec, |attention| backend.ring(attention, plan.context));
         Ok(Self {
             access,
             forward: Forward {
@@ -155,10 +101,14 @@ impl<B: Backend> Engine<B> {
                 dense,
                 experts,
             },
-            sequences: vec![Sequence::default(); plan.sequences],
+            sequences: vec![Sequence::new(&groups); plan.sequences],
+            groups,
             plan,
             ropes,
-            step: None,
+            current: None,
+            paused: Vec::new(),
+            rows: 1,
+            lent_bytes: 0,
         })
     }
 
@@ -175,22 +125,52 @@ impl<B: Backend> Engine<B> {
         }
     }
 
-    /// Frees before it allocates, so that the total never passes the budget.
-    fn make_room(&mut self, step: &Step) -> Result<()> {
+    /// Frees what the sequences, and `more_bytes` beside them, are about to take, so that the
+    /// total never passes the budget. Returns with dense weights still to be filled in.
+    fn divide(&mut self, more_bytes: usize) {
         let Forward { backend, dense, experts, .. } = &mut self.forward;
-        let kv = self.sequences.iter().map(|sequence| backend.cache_bytes(sequence.touched)).sum();
-        let division = self.plan.during(backend, kv, step.rows());
+        let kv: u64 = self.sequences.iter().map(|it| backend.cache_bytes(it.touched)).sum();
+        let paused: usize = self.paused.iter().map(|(_, stream)| stream.len()).sum();
+        let held = kv + self.lent_bytes + (paused + more_bytes) as u64;
+        let division = self.plan.during(backend, held, self.rows);
         experts.resize(division.expert_slots);
         dense.resize(&division);
-        backend.begin(step)?;
-        dense.fill()
+    }
+
+    /// The same at any time between two layers.
+    fn make_room(&mut self, more_bytes: usize) -> Result<()> {
+        self.divide(more_bytes);
+        self.forward.dense.fill()?;
+        self.current.iter().for_each(|current| self.forward.announce([], current.layer));
+        Ok(())
+    }
+
+    fn pause(&mut self) -> Result<()> {
+        let Some(current) = self.current.take() else { return Ok(()) };
+        let bytes = 4 * current.step.rows() * self.forward.spec.width;
+        self.divide(bytes);
+        let mut stream = Pages::new(bytes)?;
+        self.forward.backend.read_stream(cast_slice_mut(&mut stream))?;
+        self.paused.push((current, stream));
+        Ok(())
+    }
+
+    fn enter(&mut self, step: &Step, more_bytes: usize) -> Result<()> {
+        self.rows = step.rows();
+        self.divide(more_bytes);
+        self.forward.backend.begin(step)?;
+        self.forward.dense.fill()
     }
 }
 
 impl<B: Backend> Runner for Engine<B> {
+    fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
     fn begin(&mut self, phase: Phase, feeds: &[Feed]) -> Result<()> {
-        self.step = None;
         feeds.iter().try_for_each(|&feed| self.check(feed))?;
+        self.pause()?;
         let (mut tokens, mut segments) = (Vec::new(), Vec::new());
         for feed in feeds {
             let sequence = &mut self.sequences[feed.sequence];
@@ -201,23 +181,40 @@ impl<B: Backend> Runner for Engine<B> {
                 first_position: sequence.written,
             });
             tokens.extend(feed.tokens);
-            sequence.written += feed.tokens.len();
-            sequence.touched = sequence.touched.max(sequence.written);
+            sequence.write_until(&self.groups, sequence.written + feed.tokens.len());
         }
         assert!((1..=self.plan.chunk).contains(&tokens.len()), "the step fits the plan");
 
         let step = Step::new(phase, tokens, segments, &self.ropes);
-        self.make_room(&step)?;
+        self.enter(&step, 0)?;
         self.forward.embed(&step)?;
-        self.step = Some((step, 0));
+        self.current = Some(Unfinished { step, layer: 0 });
         Ok(())
     }
 
+    fn resume(&mut self, sequence: usize) -> Result<()> {
+        let Some(at) = self.paused.iter().position(|(paused, _)| paused.feeds(sequence)) else {
+            return Ok(());
+        };
+        self.pause()?;
+        let (resumed, stream) = self.paused.remove(at);
+        self.enter(&resumed.step, stream.len())?;
+        self.forward.backend.write_stream(cast_slice(&stream))?;
+        self.forward.announce([], resumed.layer);
+        self.current = Some(resumed);
+        Ok(())
+    }
+
+    fn cancel(&mut self, sequence: usize) {
+        self.current.take_if(|current| current.feeds(sequence));
+        self.paused.retain(|(paused, _)| !paused.feeds(sequence));
+    }
+
     fn advance(&mut self) -> Result<bool> {
-        let (step, layer) = self.step.take().expect("a step has begun");
+        let Unfinished { step, layer } = self.current.take().expect("a step has begun");
         self.forward.layer(layer, &step)?;
         if layer + 1 < self.forward.spec.layers.len() {
-            self.step = Some((step, layer + 1));
+            self.current = Some(Unfinished { step, layer: layer + 1 });
             return Ok(true);
         }
         for segment in step.segments {
@@ -227,34 +224,67 @@ impl<B: Backend> Runner for Engine<B> {
     }
 
     fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {
-        assert!(self.step.is_none() && rows.len() <= LOGIT_ROWS);
+        assert!(self.current.is_none() && rows.len() <= LOGIT_ROWS);
         let logits = self.forward.logits(rows)?;
         let finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
         if finite { Ok(logits) } else { Err(Error::NotFinite) }
     }
 
-    fn tokens(&self, sequence: usize) -> &[u32] {
-        &self.sequences[sequence].tokens
+    fn groups(&self) -> &[Group] {
+        &self.groups
     }
 
-    fn rewind(&mut self, index: usize, length: usize) -> Result<usize> {
-        self.step = None;
-        let Forward { spec, backend, caches, .. } = &mut self.forward;
+    fn sequence(&self, index: usize) -> &Sequence {
+        &self.sequences[index]
+    }
+
+    fn graft(&mut self, index: usize, tokens: &[u32]) -> Result<Vec<Range<usize>>> {
+        self.cancel(index);
+        let Forward { backend, caches, .. } = &mut self.forward;
         let sequence = &mut self.sequences[index];
-        let length = length.min(sequence.tokens.len());
-        let remembers = |mixer: &Mixer| match mixer {
-            Mixer::Attention(attention) => attention.visible(sequence.written - 1).start == 0,
-            Mixer::Delta(_) => false,
-        };
-        let intact =
-            sequence.written == length || spec.layers.iter().all(|layer| remembers(&layer.mixer));
-        sequence.written = if intact { length } else { 0 };
-        sequence.tokens.truncate(sequence.written);
-        if sequence.written == 0 && sequence.touched > 0 && backend.is_elastic() {
+        let lacking = sequence.graft(&self.groups, tokens);
+        if tokens.is_empty() && sequence.touched > 0 && backend.is_elastic() {
             caches[index] = backend.cache(self.plan.context)?;
             sequence.touched = 0;
+        } else if lacking.iter().any(|positions| !positions.is_empty()) {
+            self.make_room(0)?;
         }
-        Ok(sequence.written)
+        Ok(lacking)
+    }
+
+    fn read_cache(
+        &mut self,
+        sequence: usize,
+        layer: usize,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        self.forward.backend.read_cache(&self.forward.caches[sequence], layer, positions, bytes)
+    }
+
+    fn write_cache(
+        &mut self,
+        sequence: usize,
+        layer: usize,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let Forward { backend, caches, .. } = &mut self.forward;
+        backend.write_cache(&mut caches[sequence], layer, positions, bytes)
+    }
+
+    fn room(&self) -> u64 {
+        self.plan.sure_sequences as u64 * self.price(self.plan.context) + self.plan.spare_bytes
+    }
+
+    fn price(&self, length: usize) -> u64 {
+        let backend = &self.forward.backend;
+        if backend.is_elastic() { backend.cache_bytes(length) } else { 0 }
+    }
+
+    fn lend(&mut self, bytes: u64) -> Result<()> {
+        let grows = bytes > std::mem::replace(&mut self.lent_bytes, bytes);
+        if grows { self.make_room(0) } else { Ok(()) }
     }
 
     fn warm(&mut self) -> Result<()> {

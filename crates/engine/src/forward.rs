@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use siskin_model::{Experts, Layer, Spec};
+use siskin_model::{Experts, Layer, Spec, UnitId};
 use siskin_pager::Pool;
 
 use crate::dense::DenseWeights;
@@ -32,7 +32,7 @@ pub struct Forward<B: Backend> {
 
 impl<B: Backend> Forward<B> {
     pub fn embed(&mut self, step: &Step) -> Result<()> {
-        let Self { spec, backend, dense, .. } = self;
+        let spec = self.spec.clone();
         let mut lookups = vec![Vec::new(); spec.embedding.len()];
         for (row, &token) in step.tokens.iter().enumerate() {
             let slab =
@@ -41,15 +41,20 @@ impl<B: Backend> Forward<B> {
         }
         let needed = || spec.embedding.iter().zip(&lookups).filter(|(_, rows)| !rows.is_empty());
 
-        let layers = spec.layers.iter().flat_map(|Layer { mixer, dense, .. }| {
-            [Some(mixer.frame().unit), dense.as_ref().map(|dense| dense.unit)]
-        });
-        dense.announce(needed().map(|(slab, _)| slab.unit).chain(layers.flatten()));
+        self.announce(needed().map(|(slab, _)| slab.unit), 0);
         for (slab, rows) in needed() {
-            dense.with(slab.unit, |slot| backend.embed(slab, slot, rows))?;
+            self.dense.with(slab.unit, |slot| self.backend.embed(slab, slot, rows))?;
         }
         self.experts.cool(DECAY.powi(step.rows() as i32));
         Ok(())
+    }
+
+    /// Names the dense units that are used next: these, and then those from a layer on.
+    pub fn announce(&mut self, first: impl IntoIterator<Item = UnitId>, layer: usize) {
+        let layers = self.spec.layers[layer..].iter().flat_map(|Layer { mixer, dense, .. }| {
+            [Some(mixer.frame().unit), dense.as_ref().map(|dense| dense.unit)]
+        });
+        self.dense.announce(first.into_iter().chain(layers.flatten()));
     }
 
     pub fn layer(&mut self, index: usize, step: &Step) -> Result<()> {

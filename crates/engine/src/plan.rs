@@ -16,7 +16,7 @@ const CHUNKS: [usize; 2] = [64, 4096];
 /// Dense units in flight when they are streamed: this layer's two, and the next layer's first.
 const STREAM_SLOTS: usize = 3;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Request {
     pub budget: u64,
     /// A second budget, for a device that has memory of its own.
@@ -25,6 +25,9 @@ pub struct Request {
     pub context: Option<usize>,
     /// The sequences that can be open at once, each with a whole context.
     pub sequences: usize,
+    /// Whether just one sequence is sure of a whole context. The others, paused steps and a prompt
+    /// cache then share what can be spared, and there may be fewer sequences than were asked for.
+    pub shared: bool,
     /// The caller's tokenizer.
     pub text_bytes: u64,
     /// Whatever else the caller holds.
@@ -66,6 +69,11 @@ pub struct Plan {
     pub host_budget: Option<u64>,
     pub context: usize,
     pub sequences: usize,
+    /// Those that are sure of a whole context.
+    pub(crate) sure_sequences: usize,
+    /// The host's memory for the others, and for a prompt cache.
+    pub(crate) spare_bytes: u64,
+    pub layers: usize,
     /// The most rows in a step.
     pub chunk: usize,
     pub expert_count: usize,
@@ -84,6 +92,8 @@ pub struct Plan {
     card_vector_bytes: u64,
     /// What the engine itself holds for each row of a step.
     row_bytes: u64,
+    /// For each row of a chunk, the streams of two paused steps.
+    paused_row_bytes: u64,
 }
 
 impl Plan {
@@ -103,6 +113,10 @@ impl Plan {
             plan.grow_context(spec.max_context, device);
         }
         plan.grow_chunk(device);
+        if request.shared {
+            plan.add_sequences(request.sequences, device);
+            plan.spare_bytes = plan.spare(device);
+        }
         Ok(plan)
     }
 
@@ -123,12 +137,15 @@ impl Plan {
         // The sampler's candidates take as much as three rows of logits.
         let logits = (LOGIT_ROWS + 3) * spec.vocabulary * 4;
         let rotations: usize = spec.ropes.iter().map(|rope| rope.pairs() * 8).sum();
-        let top = spec.top();
+        let (top, sequences) = (spec.top(), if request.shared { 1 } else { request.sequences });
         Self {
             budget: request.card_budget.unwrap_or(request.budget),
             host_budget: request.card_budget.and(Some(request.budget)),
             context,
-            sequences: request.sequences,
+            sequences,
+            sure_sequences: sequences,
+            spare_bytes: 0,
+            layers: spec.layers.len(),
             chunk: CHUNKS[0],
             expert_count: experts().count(),
             expert_slot_bytes: experts().map(|&unit| size(unit)).max().unwrap_or(1),
@@ -147,6 +164,7 @@ impl Plan {
                 .card_budget
                 .map_or(0, |_| storage.vector_bytes() + 16 * storage.vectors.len() as u64),
             row_bytes: (rotations + 64 * top) as u64,
+            paused_row_bytes: u64::from(request.shared) * 2 * (4 * spec.width + rotations) as u64,
         }
     }
 
@@ -205,7 +223,7 @@ impl Plan {
     fn grow_chunk(&mut self, device: &dyn Footprint) {
         while self.chunk < CHUNKS[1].min(self.context * self.sequences) {
             let chunk = 2 * self.chunk;
-            let with = self.divide(device, self.kv_bytes(device), chunk);
+            let with = self.divide(device, Self { chunk, ..self.clone() }.kv_bytes(device), chunk);
             let share = if device.is_elastic() { 4 } else { 16 };
             if chunk > device.max_capacity()
                 || with.total() > self.budget
@@ -217,6 +235,44 @@ impl Plan {
             }
             self.chunk = chunk;
         }
+    }
+
+    /// Where each sequence takes a whole cache, they may displace an eighth of the experts, unless
+    /// all of those fit.
+    fn add_sequences(&mut self, wanted: usize, device: &dyn Footprint) {
+        if device.is_elastic() {
+            self.sequences = wanted;
+        }
+        let (first, kept_eighths) =
+            (self.decoding(device), 7 + usize::from(self.fixes_experts(device)));
+        while self.sequences < wanted {
+            let sequences = self.sequences + 1;
+            let more = Self { sequences, sure_sequences: sequences, ..self.clone() };
+            let with = more.decoding(device);
+            if with.total() > self.budget
+                || with.resident_units < first.resident_units
+                || 8 * with.expert_slots < kept_eighths * first.expert_slots
+            {
+                return;
+            }
+            *self = more;
+        }
+    }
+
+    /// What no weights have a use for, or else a quarter of the host's memory for experts. It is
+    /// never more than a quarter of the budget.
+    fn spare(&self, device: &dyn Footprint) -> u64 {
+        let (budget, parts, least) = match self.host_budget.zip(self.behind_card(device)) {
+            Some((budget, parts)) => (budget, parts, parts.total() - parts.weights()),
+            None => {
+                let least = self.least(device).total() + page_table_bytes(self.budget);
+                (self.budget, self.decoding(device), least)
+            }
+        };
+        let slots = parts.expert_slots.saturating_sub(self.least_expert_slots);
+        let yielded = if parts.expert_slots == self.expert_count { 0 } else { slots / 4 };
+        let spare = budget - parts.total() + (yielded * self.expert_slot_bytes) as u64;
+        spare.min(budget / 4).min(budget - least)
     }
 
     /// The division while decoding at the end of the context.
@@ -231,7 +287,7 @@ impl Plan {
 
     /// The least budget that runs this context.
     pub fn least_budget(&self, device: &dyn Footprint) -> u64 {
-        let least = Self { chunk: CHUNKS[0], ..self.clone() }.least(device);
+        let least = self.barest().least(device);
         match self.host_budget {
             Some(_) => least.total().next_multiple_of(1 << 20),
             None => with_page_tables(least).total(),
@@ -240,7 +296,7 @@ impl Plan {
 
     /// The least that the host needs beside a card.
     pub fn least_host_budget(&self) -> u64 {
-        with_page_tables(self.host_parts(CHUNKS[0])).total()
+        with_page_tables(self.barest().host_parts(CHUNKS[0])).total()
     }
 
     /// The division of the host's budget, if there is a card. Its slots back the card's: first
@@ -281,6 +337,12 @@ impl Plan {
             true => self.divide(device, kv, capacity_for(rows)),
             false => self.divide(device, self.kv_bytes(device), self.chunk),
         }
+    }
+
+    /// Without all that was added because it fitted.
+    fn barest(&self) -> Self {
+        let sure_sequences = if self.paused_row_bytes > 0 { 1 } else { self.sequences };
+        Self { chunk: CHUNKS[0], sure_sequences, spare_bytes: 0, ..self.clone() }
     }
 
     fn least(&self, device: &dyn Footprint) -> Breakdown {
@@ -331,11 +393,13 @@ impl Plan {
     fn host_parts(&self, capacity: usize) -> Breakdown {
         let (program, text) = (self.program_bytes, self.text_bytes);
         let scratch = capacity as u64 * self.row_bytes;
-        Breakdown { program, text, scratch, ..Breakdown::default() }
+        let kv = self.spare_bytes + capacity as u64 * self.paused_row_bytes;
+        Breakdown { program, text, scratch, kv, ..Breakdown::default() }
     }
 
     fn kv_bytes(&self, device: &dyn Footprint) -> u64 {
-        self.sequences as u64 * device.cache_bytes(self.context)
+        let beside = if self.host_budget.is_none() { self.host_parts(self.chunk).kv } else { 0 };
+        self.sure_sequences as u64 * device.cache_bytes(self.context) + beside
     }
 
     fn bytes_of(&self, units: usize) -> u64 {

@@ -6,6 +6,10 @@
 pub struct Sampling {
     /// Divides the positive logits of tokens in the context, and multiplies the negative ones.
     pub repeat_penalty: f32,
+    /// Taken from the logit of each token that has been chosen before.
+    pub presence_penalty: f32,
+    /// The same, for each time that it was chosen.
+    pub frequency_penalty: f32,
     /// Keeps the fewest tokens whose probabilities reach this.
     pub top_p: f32,
     /// Zero keeps all.
@@ -17,56 +21,80 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    pub const GREEDY: Self =
-        Self { repeat_penalty: 1.0, top_p: 1.0, top_k: 0, min_p: 0.0, temperature: 0.0 };
+    pub const GREEDY: Self = Self {
+        repeat_penalty: 1.0,
+        presence_penalty: 0.0,
+        frequency_penalty: 0.0,
+        top_p: 1.0,
+        top_k: 0,
+        min_p: 0.0,
+        temperature: 0.0,
+    };
 }
 
 pub struct Sampler {
     settings: Sampling,
     random: fastrand::Rng,
-    /// Tokens with their probabilities relative to the most likely one.
-    candidates: Vec<(u32, f32)>,
 }
 
 impl Sampler {
     pub fn new(settings: Sampling, seed: u64) -> Self {
-        Self { settings, random: fastrand::Rng::with_seed(seed), candidates: Vec::new() }
+        Self { settings, random: fastrand::Rng::with_seed(seed) }
     }
 
-    pub fn sample(&mut self, logits: &mut [f32], context: &[u32]) -> u32 {
-        penalise(logits, context, self.settings.repeat_penalty);
+    /// The context is a prompt of `prompt` tokens, and those chosen since.
+    pub fn penalise(&self, logits: &mut [f32], context: &[u32], prompt: usize) {
+        let Sampling { repeat_penalty, presence_penalty, frequency_penalty, .. } = self.settings;
+        let size = logits.len();
+        if repeat_penalty != 1.0 {
+            for token in distinct(context, size) {
+                let logit = logits[token];
+                let penalised =
+                    if logit > 0.0 { logit / repeat_penalty } else { logit * repeat_penalty };
+                logits[token] = penalised.clamp(f32::MIN, f32::MAX);
+            }
+        }
+        if presence_penalty != 0.0 || frequency_penalty != 0.0 {
+            let chosen = &context[prompt..];
+            distinct(chosen, size).for_each(|token| logits[token] -= presence_penalty);
+            chosen.iter().for_each(|&token| logits[token as usize] -= frequency_penalty);
+        }
+    }
+
+    pub fn sample(&mut self, logits: &[f32]) -> u32 {
         let best = most_likely(logits);
         if self.settings.temperature == 0.0 {
             return best;
         }
         let peak = logits[best as usize];
-        self.filter(logits, peak);
+        let mut candidates = self.filter(logits, peak);
 
         let mut total = 0.0;
-        for (token, weight) in &mut self.candidates {
+        for (token, weight) in &mut candidates {
             *weight = ((logits[*token as usize] - peak) / self.settings.temperature).exp();
             total += f64::from(*weight);
         }
         let mut left = self.random.f64() * total;
-        let drawn = self.candidates.iter().find(|(_, weight)| {
+        let drawn = candidates.iter().find(|(_, weight)| {
             left -= f64::from(*weight);
             left < 0.0
         });
         drawn.map_or(best, |candidate| candidate.0)
     }
 
+    /// Returns tokens with their probabilities relative to the most likely one.
+    ///
     /// Each filter keeps a run of the most likely tokens, so the cheap ones can go first as long
     /// as top-p measures against the whole distribution.
-    fn filter(&mut self, logits: &[f32], peak: f32) {
+    fn filter(&self, logits: &[f32], peak: f32) -> Vec<(u32, f32)> {
         let Sampling { top_p, top_k, min_p, .. } = self.settings;
-        let candidates = &mut self.candidates;
-        candidates.clear();
-        candidates.extend((0..).zip(logits.iter().map(|logit| (logit - peak).exp())));
-        let mut needed = f64::from(top_p) * mass(candidates);
+        let mut candidates =
+            Vec::from_iter((0..).zip(logits.iter().map(|logit| (logit - peak).exp())));
+        let mut needed = f64::from(top_p) * mass(&candidates);
 
         candidates.retain(|&(_, probability)| probability >= min_p);
         if (1..candidates.len()).contains(&top_k) {
-            bring_forward(candidates, top_k);
+            bring_forward(&mut candidates, top_k);
             candidates.truncate(top_k);
         }
         if top_p < 1.0 {
@@ -82,6 +110,7 @@ impl Sampler {
             }
             candidates.truncate(end);
         }
+        candidates
     }
 }
 
@@ -94,18 +123,10 @@ fn bring_forward(candidates: &mut [(u32, f32)], count: usize) {
     candidates.select_nth_unstable_by(count, |a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
 }
 
-fn penalise(logits: &mut [f32], context: &[u32], penalty: f32) {
-    if penalty == 1.0 {
-        return;
-    }
-    let mut seen = vec![false; logits.len()];
-    for token in context.iter().map(|&token| token as usize) {
-        if !std::mem::replace(&mut seen[token], true) {
-            let logit = logits[token];
-            let penalised = if logit > 0.0 { logit / penalty } else { logit * penalty };
-            logits[token] = penalised.clamp(f32::MIN, f32::MAX);
-        }
-    }
+fn distinct(tokens: &[u32], vocabulary: usize) -> impl Iterator<Item = usize> {
+    let mut seen = vec![false; vocabulary];
+    let tokens = tokens.iter().map(|&token| token as usize);
+    tokens.filter(move |&token| !std::mem::replace(&mut seen[token], true))
 }
 
 /// The first token with the largest logit.
@@ -156,9 +177,9 @@ mod tests {
                 min_p: [0.0, 0.05, 1.0][random.usize(0..3)],
                 ..WARM
             };
-            let mut sampler = Sampler::new(settings, 0);
-            sampler.filter(&logits, logits[most_likely(&logits) as usize]);
-            let mut kept: Vec<_> = sampler.candidates.iter().map(|candidate| candidate.0).collect();
+            let kept =
+                Sampler::new(settings, 0).filter(&logits, logits[most_likely(&logits) as usize]);
+            let mut kept: Vec<_> = kept.iter().map(|candidate| candidate.0).collect();
             kept.sort();
             assert_eq!(kept, survivors(&logits, settings), "{settings:?}");
         }
@@ -166,10 +187,10 @@ mod tests {
 
     #[test]
     fn temperature_shapes_the_draw_and_not_the_filter() {
-        let mut logits = [0.6f32, 0.3, 0.07, 0.03].map(f32::ln);
+        let logits = [0.6f32, 0.3, 0.07, 0.03].map(f32::ln);
         let mut sampler = Sampler::new(Sampling { top_p: 0.85, temperature: 2.0, ..WARM }, 1);
         let mut counts = [0.0f32; 4];
-        (0..20_000).for_each(|_| counts[sampler.sample(&mut logits, &[]) as usize] += 1.0);
+        (0..20_000).for_each(|_| counts[sampler.sample(&logits) as usize] += 1.0);
         assert_eq!(counts[2..], [0.0, 0.0]);
         assert!((counts[0] / counts[1] - 2f32.sqrt()).abs() < 0.06, "{counts:?}");
     }
@@ -178,17 +199,22 @@ mod tests {
     fn a_seed_fixes_the_draws() {
         let draws = |seed| {
             let mut sampler = Sampler::new(WARM, seed);
-            [(); 20].map(|()| sampler.sample(&mut [0.0; 50], &[]))
+            [(); 20].map(|()| sampler.sample(&[0.0; 50]))
         };
         assert_eq!(draws(1), draws(1));
         assert_ne!(draws(1), draws(2));
     }
 
     #[test]
-    fn the_penalty_counts_each_token_once() {
-        let mut logits = [4.0, -1.0, 3.0];
-        let mut sampler = Sampler::new(Sampling { repeat_penalty: 2.0, ..Sampling::GREEDY }, 0);
-        assert_eq!(sampler.sample(&mut logits, &[0, 1, 0]), 2);
-        assert_eq!(logits, [2.0, -2.0, 3.0]);
+    fn only_the_frequency_penalty_counts_a_token_twice_and_only_the_repeat_penalty_sees_the_prompt()
+    {
+        let penalised = |settings| {
+            let mut logits = [4.0, -1.0, 3.0];
+            Sampler::new(settings, 0).penalise(&mut logits, &[1, 0, 0], 1);
+            logits
+        };
+        assert_eq!(penalised(Sampling { repeat_penalty: 2.0, ..WARM }), [2.0, -2.0, 3.0]);
+        assert_eq!(penalised(Sampling { presence_penalty: 1.5, ..WARM }), [2.5, -1.0, 3.0]);
+        assert_eq!(penalised(Sampling { frequency_penalty: 1.5, ..WARM }), [1.0, -1.0, 3.0]);
     }
 }

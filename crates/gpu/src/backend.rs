@@ -1,13 +1,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use siskin_engine::{
     Backend, Choice, Error, ExpertWork, Footprint, LOGIT_ROWS, Phase, Purpose, Result, SMALL_STEP,
     Step,
 };
-use siskin_model::{Layer, Merge, Mixer, Slab, Spec, VectorId};
+use siskin_model::{Attention, Layer, Merge, Mixer, Slab, Spec, VectorId};
 use siskin_pager::{Extent, READ_THREADS, Reader};
 
+use crate::attention::ring_positions;
 use crate::kernel::{NONE, float};
 use crate::mixer::{Block, LayerCache};
 use crate::products::{Chosen, Form, Inputs, Operand, Product, Source};
@@ -215,6 +217,34 @@ impl Backend for Gpu {
         layers.map(|layer| LayerCache::new(&*self.device, &layer.mixer, context)).collect()
     }
 
+    fn ring(&self, attention: &Attention, context: usize) -> usize {
+        ring_positions(attention, context)
+    }
+
+    fn read_cache(
+        &mut self,
+        cache: &Self::Cache,
+        layer: usize,
+        positions: Range<usize>,
+        bytes: &mut [u8],
+    ) -> Result<()> {
+        let parts = cache[layer].parts(&self.spec.layers[layer].mixer, positions, bytes.len());
+        parts
+            .into_iter()
+            .try_for_each(|(place, part)| self.recorder().download(place, &mut bytes[part]))
+    }
+
+    fn write_cache(
+        &mut self,
+        cache: &mut Self::Cache,
+        layer: usize,
+        positions: Range<usize>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let parts = cache[layer].parts(&self.spec.layers[layer].mixer, positions, bytes.len());
+        parts.into_iter().try_for_each(|(place, part)| self.recorder().upload(place, &bytes[part]))
+    }
+
     fn begin(&mut self, step: &Step) -> Result<()> {
         self.rows = step.rows();
         let recorder = self.recorder();
@@ -224,6 +254,16 @@ impl Backend for Gpu {
             recorder.write(offset, rotations.as_flattened());
         }
         Ok(())
+    }
+
+    fn read_stream(&mut self, stream: &mut [f32]) -> Result<()> {
+        let recorder = self.recorder();
+        recorder.download(recorder.scratch(recorder.at.stream), cast_slice_mut(stream))
+    }
+
+    fn write_stream(&mut self, stream: &[f32]) -> Result<()> {
+        let recorder = self.recorder();
+        recorder.upload(recorder.scratch(recorder.at.stream), cast_slice(stream))
     }
 
     fn embed(&mut self, slab: &Slab, slot: &GpuSlot, rows: &[(u32, u32)]) -> Result<()> {

@@ -86,8 +86,8 @@ pub trait Device: Send + Sync {
 
     fn submit(&self, batch: &Batch) -> Fence;
 
-    /// Submits a batch, waits for it, and reads the scratch from a byte on.
-    fn submit_and_read(&self, batch: &Batch, offset: usize, values: &mut [f32]);
+    /// Submits a batch, waits for it, and reads whole words.
+    fn submit_and_read(&self, batch: &Batch, source: Place, bytes: &mut [u8]);
 
     fn wait(&self, fence: Fence);
 

@@ -9,7 +9,7 @@ use crate::attention::ring_positions;
 use crate::products::{Form, Inputs, Operand, Product};
 use crate::recorder::Recorder;
 use crate::slot::GpuSlot;
-use crate::{Buffer, Device};
+use crate::{Buffer, Device, Place};
 
 /// One layer of one sequence. For attention, each position has each head's key and then its
 /// value, as f16. A delta net has its memories, and then its last inputs, as f32.
@@ -31,6 +31,19 @@ impl LayerCache {
             memory: device.buffer("a layer's KV cache", Self::bytes(mixer, context))?,
             context,
         })
+    }
+
+    /// Where the bytes of some positions lie: in two parts, since a ring wraps around.
+    pub fn parts(
+        &self,
+        mixer: &Mixer,
+        positions: Range<usize>,
+        bytes: usize,
+    ) -> [(Place, Range<usize>); 2] {
+        let size = Self::bytes(mixer, self.context);
+        let start = positions.start * (bytes / positions.len()) % size;
+        let cut = bytes.min(size - start);
+        [(self.memory.at(start), 0..cut), (self.memory.at(0), cut..bytes)]
     }
 }
 

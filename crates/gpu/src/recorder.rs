@@ -2,17 +2,19 @@
 
 use std::sync::Arc;
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use siskin_engine::{Phase, Result};
 use siskin_model::VectorId;
 
 use crate::kernel::NONE;
 use crate::scratch::Scratch;
 use crate::slot::GpuSlot;
-use crate::{Batch, Buffer, Common, Device, Dispatch, Fence, Kernel};
+use crate::{Batch, Buffer, Common, Device, Dispatch, Fence, Kernel, Place};
 
 /// A batch goes out once it is this long, so that the device works while the next is recorded.
 const BATCH_DISPATCHES: usize = 48;
+/// Drivers stage a transfer in the host's memory, so a long one goes in parts of this size.
+const TRANSFER_BYTES: usize = 4 << 20;
 
 pub struct Recorder {
     device: Arc<dyn Device>,
@@ -83,7 +85,32 @@ impl Recorder {
 
     /// Takes effect before anything that has not been submitted.
     pub fn write(&self, offset: usize, values: &[f32]) {
-        self.device.write(self.common.scratch.at(4 * offset), cast_slice(values));
+        self.device.write(self.scratch(offset), cast_slice(values));
+    }
+
+    pub fn scratch(&self, offset: usize) -> Place {
+        self.common.scratch.at(4 * offset)
+    }
+
+    /// Takes effect after all that has been recorded.
+    pub fn upload(&mut self, target: Place, bytes: &[u8]) -> Result<()> {
+        self.submit()?;
+        for (offset, part) in
+            (target.offset..).step_by(TRANSFER_BYTES).zip(bytes.chunks(TRANSFER_BYTES))
+        {
+            self.device.write(target.buffer.at(offset), part);
+            self.device.finish_writes();
+        }
+        self.device.check()
+    }
+
+    /// Waits for all that has been recorded.
+    pub fn download(&mut self, source: Place, bytes: &mut [u8]) -> Result<()> {
+        let mut parts =
+            (source.offset..).step_by(TRANSFER_BYTES).zip(bytes.chunks_mut(TRANSFER_BYTES));
+        parts.try_for_each(|(offset, part)| {
+            self.send(|device, batch| device.submit_and_read(batch, source.buffer.at(offset), part))
+        })
     }
 
     /// Ends a block whose dispatches read these slots, which the pager may then refill.
@@ -109,9 +136,8 @@ impl Recorder {
     pub fn read(&mut self, offset: usize, count: usize) -> Result<&mut [f32]> {
         let mut results = std::mem::take(&mut self.results);
         results.resize(results.len().max(count), 0.0);
-        self.send(|device, batch| {
-            device.submit_and_read(batch, 4 * offset, &mut results[..count])
-        })?;
+        let (source, bytes) = (self.scratch(offset), cast_slice_mut(&mut results[..count]));
+        self.send(|device, batch| device.submit_and_read(batch, source, bytes))?;
         self.results = results;
         Ok(&mut self.results[..count])
     }

@@ -290,7 +290,7 @@ impl<S: Slot> Pool<S> {
     }
 
     fn receive(&mut self, Done { job, time, outcome }: Done<S>) -> Result<()> {
-        let Job { unit, cause, .. } = job;
+        let Job { unit, cause, index, .. } = job;
         self.take_back(job, outcome.is_ok());
         let (claim, bytes) = (self.units[unit].claim, self.readers.unit_bytes(unit));
         self.traffic.read_bytes += bytes;
@@ -307,7 +307,15 @@ impl<S: Slot> Pool<S> {
                 self.traffic.gained += asked - time.start;
             }
         }
-        if claim > Claim::Guessed { outcome } else { Ok(()) }
+        match outcome {
+            // What failed for an earlier request may work now, and must not fail this one.
+            Err(_) if claim > Claim::Guessed && time.start < self.requested => {
+                self.start_read(unit, index, Cause::Demand);
+                Ok(())
+            }
+            outcome if claim > Claim::Guessed => outcome,
+            _ => Ok(()),
+        }
     }
 
     fn end_lease(&mut self, position: usize) {

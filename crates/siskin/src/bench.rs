@@ -1,4 +1,3 @@
-use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -109,16 +108,16 @@ impl Model {
             let mut draw = self.random_tokens(1);
             self.feed_prompt(&draw(prompt_tokens.min(WARMING[0])))?;
             self.feed_singly(&draw(gen_tokens.min(WARMING[1])))?;
-            self.runner.warm().map_err(Internal::public)?;
+            self.runner().warm().map_err(Internal::public)?;
         }
         let mut draw = self.random_tokens(0);
-        let before = self.runner.statistics();
+        let before = self.runner().statistics();
         let prefill_time = self.feed_prompt(&draw(prompt_tokens))?;
-        let prefilled = self.runner.statistics();
-        self.runner.take_profile();
+        let prefilled = self.runner().statistics();
+        self.runner().take_profile();
         let decode_time = self.feed_singly(&draw(gen_tokens))?;
         let (decode, profile) =
-            (self.runner.statistics().since(&prefilled), self.runner.take_profile());
+            (self.runner().statistics().since(&prefilled), self.runner().take_profile());
 
         let traffic = decode.total();
         let mut phases =
@@ -141,9 +140,9 @@ impl Model {
             prefill_read_bytes: prefilled.since(&before).total().read_bytes,
             stall_share: traffic.stalled.div_duration_f64(decode_time),
             wasted_bytes_per_token: traffic.wasted_bytes / gen_tokens as u64,
-            io: if self.runner.access() == Access::Direct { Io::Direct } else { Io::Buffered },
-            memory_bytes_per_second: self.runner.memory_bandwidth(),
-            disk_bytes_per_second: self.runner.disk_bandwidth().map_err(Internal::public)?,
+            io: if self.runner().access() == Access::Direct { Io::Direct } else { Io::Buffered },
+            memory_bytes_per_second: self.runner().memory_bandwidth(),
+            disk_bytes_per_second: self.runner().disk_bandwidth().map_err(Internal::public)?,
             phases: phases.collect(),
             routing: profile
                 .layers
@@ -161,10 +160,11 @@ impl Model {
     }
 
     fn feed_prompt(&mut self, tokens: &[u32]) -> Result<Duration> {
-        self.rewind(0)?;
+        self.clear()?;
         let start = Instant::now();
-        let row = self.prefill(tokens, |_| ControlFlow::Continue(()))?;
-        self.logits(row.as_slice())?;
+        let chunk = self.plan().prefill_chunk;
+        tokens.chunks(chunk).try_for_each(|tokens| self.step(Phase::Prefill, tokens))?;
+        self.logits(&[((tokens.len() - 1) % chunk) as u32])?;
         Ok(start.elapsed())
     }
 

@@ -101,8 +101,28 @@ impl Internal for siskin_text::Error {
     fn kind(&self) -> ErrorKind {
         match self {
             Self::Model(error) => error.kind(),
-            Self::NoTemplate => ErrorKind::Unsupported,
-            Self::Template(_) | Self::Split(_) => ErrorKind::InvalidInput,
+            Self::NoTemplate | Self::NoTools => ErrorKind::Unsupported,
+            Self::Template(_) | Self::Split(_) | Self::Grammar(_) => ErrorKind::InvalidInput,
+        }
+    }
+}
+
+impl Internal for siskin_chat::Error {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Text(error) | Self::Calls(error) => error.kind(),
+            Self::Engine(error) | Self::Bias(error) => error.kind(),
+            Self::Empty => ErrorKind::InvalidInput,
+        }
+    }
+}
+
+impl Internal for siskin_server::BatchError {
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Read { .. } | Self::Write { .. } => ErrorKind::Io,
+            Self::Unfit { .. } => ErrorKind::InvalidInput,
+            Self::Engine(error) => error.kind(),
         }
     }
 }

@@ -1,8 +1,8 @@
 use std::ops::ControlFlow;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use siskin_engine::{Phase, Sampler, Sampling};
-use siskin_text::{Piece, Reply, SamplingDefaults, Text, Turn};
+use siskin_chat::{self as chat, Request, Sampling, Summary};
+use siskin_text::{Chat, Output};
 
 use crate::error::Internal;
 use crate::{Error, ErrorKind, Model, Result};
@@ -58,6 +58,11 @@ pub struct GenerateOptions {
     pub seed: Option<u64>,
     /// The answer ends before the first of these. They are not looked for in the reasoning.
     pub stop: Vec<String>,
+    /// Whether a model that can reason before it answers does so. By default, as its chat template
+    /// has it.
+    pub think: Option<bool>,
+    /// The text of a JSON Schema. The answer is then JSON that meets it, unless it is cut short.
+    pub json_schema: Option<String>,
 }
 
 impl GenerateOptions {
@@ -79,22 +84,49 @@ impl GenerateOptions {
                 return Err(Error::new(ErrorKind::InvalidInput, message));
             }
         }
-        Ok(())
+        self.schema().map(drop)
     }
 
-    fn sampling(&self, defaults: SamplingDefaults) -> Sampling {
-        let filtered = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
-        Sampling {
-            temperature: self.temperature.or(defaults.temperature).unwrap_or(if filtered {
-                1.0
-            } else {
-                0.0
+    fn schema(&self) -> Result<Option<serde_json::Value>> {
+        let refusal = |cause| {
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("--json-schema is not a JSON Schema: {cause}."),
+            )
+        };
+        self.json_schema.as_deref().map(serde_json::from_str).transpose().map_err(refusal)
+    }
+
+    fn request(&self, prompt: Prompt) -> Result<Request> {
+        self.validate()?;
+        let Self { max_tokens, temperature, top_k, top_p, min_p, repeat_penalty, seed, .. } = *self;
+        let sampling = Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            repeat_penalty,
+            seed,
+            ..Sampling::default()
+        };
+        let prompt = match prompt {
+            Prompt::Raw(text) => chat::Prompt::Raw(text.into()),
+            Prompt::Chat(messages) => chat::Prompt::Chat(Chat {
+                messages: messages
+                    .iter()
+                    .map(|it| siskin_text::Message::new(&it.role, &it.content))
+                    .collect(),
+                thinking: self.think,
+                ..Chat::default()
             }),
-            top_k: self.top_k.or(defaults.top_k).unwrap_or(0),
-            top_p: self.top_p.or(defaults.top_p).unwrap_or(1.0),
-            min_p: self.min_p.or(defaults.min_p).unwrap_or(0.0),
-            repeat_penalty: self.repeat_penalty.or(defaults.repeat_penalty).unwrap_or(1.0),
-        }
+        };
+        Ok(Request {
+            sampling,
+            max_tokens,
+            stop: self.stop.clone(),
+            schema: self.schema()?,
+            ..Request::new(prompt)
+        })
     }
 }
 
@@ -166,144 +198,59 @@ impl Model {
         options: &GenerateOptions,
         mut on_event: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Completion> {
-        options.validate()?;
-        let tokens = self.encode(prompt)?;
-        let (start, before) = (Instant::now(), self.runner.statistics());
-        // The last token runs even if it is cached, because its logits are needed.
-        let shared = self.runner.tokens(0).iter().zip(&tokens[..tokens.len() - 1]);
-        let cached_tokens = self.rewind(shared.take_while(|(held, new)| held == new).count())?;
-        let total = tokens.len() - cached_tokens;
-        let row = self
-            .prefill(&tokens[cached_tokens..], |done| on_event(Event::Prefill { done, total }))?;
-
-        let prefilled = self.runner.statistics();
-        let mut completion = Completion {
-            text: String::new(),
-            reasoning: String::new(),
-            finish: Finish::Cancelled,
-            prompt_tokens: tokens.len(),
-            cached_tokens,
-            generated_tokens: 0,
-            prefill_time: start.elapsed(),
-            decode_time: Duration::ZERO,
-            hit_rate: 0.0,
-            read_bytes: 0,
-        };
-        if let Some(row) = row {
-            let text = self.text.clone()?;
-            let reply = match prompt {
-                Prompt::Chat(_) => Reply::to_chat(&text, &tokens, &options.stop),
-                Prompt::Raw(_) => Reply::to_raw(&text, &options.stop),
-            };
-            Answer::new(&text, reply, options, tokens, &mut completion).decode(
-                self,
-                row,
-                &mut on_event,
-            )?;
-        }
-        let after = self.runner.statistics();
-        completion.hit_rate = after.since(&prefilled).experts.hit_rate();
-        completion.read_bytes = after.since(&before).total().read_bytes;
-        Ok(completion)
-    }
-
-    fn encode(&self, prompt: Prompt) -> Result<Vec<u32>> {
-        let tokens = match prompt {
-            Prompt::Raw(text) => self.tokenize(text)?,
-            Prompt::Chat([]) => Vec::new(),
-            Prompt::Chat(messages) => {
-                let turns = Vec::from_iter(
-                    messages.iter().map(|it| Turn { role: &it.role, content: &it.content }),
-                );
-                let text = self.text_for(turns.iter().map(|turn| turn.content.len()).sum())?;
-                text.encode_chat(&turns).map_err(Internal::public)?
+        let prepared = self.preparer()?.prepare(options.request(prompt)?);
+        let (tokens, generation, mut events) = prepared.map_err(Internal::public)?;
+        let before = self.scheduler.runner().statistics();
+        let (mut prefilled, mut text, mut reasoning) = (before, String::new(), String::new());
+        let (mut summary, mut cancelled) = (None, false);
+        self.scheduler.submit(tokens, generation);
+        while summary.is_none() {
+            let ended = if cancelled { self.scheduler.abandon() } else { self.scheduler.tick() };
+            summary = ended.into_iter().next().map(|(it, ending)| it.end(ending, Summary::clone));
+            while !cancelled && let Ok(event) = events.try_recv() {
+                let event = match &event {
+                    &chat::Event::Prefill { done, total } => {
+                        prefilled = self.scheduler.runner().statistics();
+                        Event::Prefill { done, total }
+                    }
+                    chat::Event::Output(Output::Reasoning(more)) => {
+                        reasoning += more;
+                        Event::Reasoning(more)
+                    }
+                    chat::Event::Output(Output::Answer(more)) => {
+                        text += more;
+                        Event::Text(more)
+                    }
+                    _ => continue,
+                };
+                cancelled = on_event(event).is_break();
             }
-        };
-        if tokens.is_empty() {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "the prompt is empty. Give some text.",
-            ));
         }
-        self.check_fits(tokens.len()).map(|()| tokens)
-    }
-}
-
-/// An answer in the making.
-struct Answer<'a> {
-    text: &'a Text,
-    sampler: Sampler,
-    reply: Reply<'a>,
-    max_tokens: usize,
-    /// The prompt's, and the answer's so far.
-    tokens: Vec<u32>,
-    completion: &'a mut Completion,
-}
-
-impl<'a> Answer<'a> {
-    fn new(
-        text: &'a Text,
-        reply: Reply<'a>,
-        options: &GenerateOptions,
-        tokens: Vec<u32>,
-        completion: &'a mut Completion,
-    ) -> Self {
-        let seed = options.seed.unwrap_or_else(|| fastrand::u64(..));
-        Self {
+        let (summary, after) =
+            (summary.expect("the loop has ended"), self.scheduler.runner().statistics());
+        Ok(Completion {
             text,
-            sampler: Sampler::new(options.sampling(text.sampling), seed),
-            reply,
-            max_tokens: options.max_tokens.unwrap_or(usize::MAX),
-            tokens,
-            completion,
-        }
+            reasoning,
+            finish: if cancelled { Finish::Cancelled } else { finish(summary.finish)? },
+            prompt_tokens: summary.prompt_tokens,
+            cached_tokens: summary.reuse.tokens,
+            generated_tokens: summary.generated_tokens,
+            prefill_time: summary.prefill_time,
+            decode_time: summary.decode_time,
+            hit_rate: after.since(&prefilled).experts.hit_rate(),
+            read_bytes: after.since(&before).total().read_bytes,
+        })
     }
+}
 
-    fn decode(
-        mut self,
-        model: &mut Model,
-        mut row: u32,
-        on_event: &mut impl FnMut(Event) -> ControlFlow<()>,
-    ) -> Result<()> {
-        let mut emit = |completion: &mut Completion, Piece { reasoning, answer }| {
-            if !reasoning.is_empty() {
-                completion.reasoning += &reasoning;
-                on_event(Event::Reasoning(&reasoning))?;
-            }
-            if !answer.is_empty() {
-                completion.text += &answer;
-                on_event(Event::Text(&answer))?;
-            }
-            ControlFlow::Continue(())
-        };
-        self.completion.finish = loop {
-            let (start, generated) = (Instant::now(), self.completion.generated_tokens);
-            if generated == self.max_tokens {
-                break Finish::MaxTokens;
-            } else if self.tokens.len() > model.plan().context {
-                break Finish::ContextFull;
-            } else if generated > 0 {
-                model.step(Phase::Decode, &self.tokens[self.tokens.len() - 1..])?;
-                row = 0;
-            }
-            let token = self.sampler.sample(model.logits(&[row])?, &self.tokens);
-            self.tokens.push(token);
-            self.completion.generated_tokens += 1;
-            match generated {
-                0 => self.completion.prefill_time += start.elapsed(),
-                _ => self.completion.decode_time += start.elapsed(),
-            }
-
-            if self.text.stop_tokens.contains(&token) {
-                break Finish::EndOfTurn;
-            } else if emit(self.completion, self.reply.push(token)).is_break() {
-                self.completion.finish = Finish::Cancelled;
-                return Ok(());
-            } else if self.reply.stopped() {
-                break Finish::StopString;
-            }
-        };
-        let _ = emit(self.completion, self.reply.finish());
-        Ok(())
+fn finish(finish: chat::Finish) -> Result<Finish> {
+    match finish {
+        chat::Finish::EndOfTurn | chat::Finish::Calls => Ok(Finish::EndOfTurn),
+        chat::Finish::StopString(_) => Ok(Finish::StopString),
+        chat::Finish::MaxTokens => Ok(Finish::MaxTokens),
+        chat::Finish::ContextFull => Ok(Finish::ContextFull),
+        chat::Finish::Abandoned => Ok(Finish::Cancelled),
+        chat::Finish::Failed(error) => Err(Error::new(error.kind(), error)),
+        chat::Finish::Unenforceable(cause) => Err(Error::new(ErrorKind::InvalidInput, cause)),
     }
 }

@@ -27,6 +27,7 @@
 
 #![warn(missing_docs)]
 
+mod batch;
 mod bench;
 mod devices;
 mod error;
@@ -36,8 +37,10 @@ mod memory;
 mod model;
 mod plan;
 mod score;
+mod serve;
 mod store;
 
+pub use batch::{Batch, BatchOptions, BatchProgress};
 pub use bench::{BenchOptions, BenchReport, LayerRouting, TokenPhase};
 pub use devices::{Device, DeviceInfo, Devices};
 pub use error::{Error, ErrorKind, Result};
@@ -46,6 +49,7 @@ pub use load::{Io, LoadOptions};
 pub use model::Model;
 pub use plan::{GpuPlan, Plan, PlanParts};
 pub use score::Score;
+pub use serve::{PromptCache, ServeOptions, Server};
 pub use store::{
     CatalogModel, Damage, InstalledModel, PullOptions, PullProgress, PullStage, Quantize, Store,
 };

@@ -19,6 +19,7 @@ use crate::memory::Memory;
 use crate::{Device, Error, ErrorKind, Plan, Result};
 
 const MAX_THREADS: usize = 1024;
+const MAX_PARALLEL: usize = 64;
 /// What graphics drivers leave in a process that looked for a GPU and then did without.
 const IDLE_DRIVER_BYTES: u64 = 128 << 20;
 /// What the default leaves free of a card, for the driver and the desktop.
@@ -56,13 +57,15 @@ pub struct LoadOptions {
     pub threads: Option<usize>,
     /// How to read the weights.
     pub io: Io,
+    /// Plans for a server or a batch that runs up to this many requests at once. A
+    /// [`Server`](crate::Server) and a [`Batch`](crate::Batch) take 8 by default.
+    pub parallel: Option<usize>,
 }
 
 /// A model whose headers and tokenizer have been read.
 pub(crate) struct Described {
     pub spec: Arc<Spec>,
     storage: Storage,
-    /// A model without a tokenizer can still score ids.
     pub text: Result<Text>,
     checksums: Arc<Checksums>,
     /// What the checksums take, or will once the model is installed.
@@ -206,12 +209,19 @@ impl Described {
             Backend::Gpu(gpu, _) => (&**gpu, gpu.description()),
         };
         let (card_budget, shared_bytes) = backend.card_budget(options.gpu_memory);
+        if let Some(count) = options.parallel.filter(|count| !(1..=MAX_PARALLEL).contains(count)) {
+            let message = format!("--parallel is {count}, and must be from 1 to {MAX_PARALLEL}.");
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let serving_bytes =
+            options.parallel.map_or(0, |_| siskin_server::working_bytes(self.spec.vocabulary));
         let request = Request {
             budget: options.memory.unwrap_or_else(|| Memory::detect().spare),
             card_budget,
             context: options.context,
-            sequences: 1,
-            other_bytes: driver_bytes + shared_bytes + self.checksum_bytes,
+            sequences: options.parallel.unwrap_or(1),
+            shared: options.parallel.is_some(),
+            other_bytes: driver_bytes + shared_bytes + self.checksum_bytes + serving_bytes,
             text_bytes: self.text.as_ref().map_or(0, |text| text.tokenizer.heap_bytes() as u64),
         };
         let plan = siskin_engine::Plan::new(&self.spec, &self.storage, device, request)
@@ -254,6 +264,23 @@ impl Described {
         Ok((runner, summary))
     }
 
+    /// Covers this version of Siskin, the device, the spec, and the files as they are now.
+    pub fn identity(&self, folder: &LocalFolder, plan: &Plan) -> String {
+        let files = self.storage.files.iter().map(|name| {
+            let path = folder.0.join(name);
+            let metadata = path.metadata().ok().map(|it| (it.len(), it.modified().ok()));
+            (path.canonicalize().unwrap_or(path), metadata)
+        });
+        // The CPU's threads and kernels change no more than the rounding.
+        let device = if plan.device.starts_with("CPU") { "CPU" } else { &plan.device };
+        format!(
+            "{} {device} {:?} {:?}",
+            env!("CARGO_PKG_VERSION"),
+            Vec::from_iter(files),
+            self.spec
+        )
+    }
+
     /// The pager checks what it reads, but the small vectors are read without it.
     fn check_vectors(&self, folder: &LocalFolder) -> siskin_pager::Result<()> {
         let paths = Vec::from_iter(self.storage.files.iter().map(|name| folder.0.join(name)));
@@ -287,7 +314,7 @@ fn try_out(runner: &mut dyn Runner) -> siskin_engine::Result<()> {
             }
             other => other,
         })?;
-        runner.rewind(0, 0)?;
+        runner.clear(0)?;
     }
     Ok(())
 }

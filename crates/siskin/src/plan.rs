@@ -18,6 +18,8 @@ pub struct Plan {
     pub least_budget_bytes: u64,
     /// The most tokens in a prompt and its answer.
     pub context: usize,
+    /// The most requests that run at once. On a GPU, fewer may fit than were asked for.
+    pub parallel: usize,
     /// The most tokens that a prefill takes through the layers at once.
     pub prefill_chunk: usize,
     /// Where the budget goes while decoding at the end of the context. The parts add up to it.
@@ -54,7 +56,7 @@ pub struct PlanParts {
     pub dense_bytes: u64,
     /// The cache of experts.
     pub expert_bytes: u64,
-    /// Keys and values, and the state of delta nets.
+    /// Keys and values, and the state of delta nets. A server's prompt cache is among them.
     pub kv_bytes: u64,
     /// Activations.
     pub scratch_bytes: u64,
@@ -97,6 +99,7 @@ impl Plan {
             budget_bytes,
             least_budget_bytes: plan.host_budget.map_or(least, |_| plan.least_host_budget()),
             context: plan.context,
+            parallel: plan.sequences,
             prefill_chunk: plan.chunk,
             parts: PlanParts::new(&host, budget_bytes),
             streamed_dense_bytes: plan.streamed_bytes(&near),

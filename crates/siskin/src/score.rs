@@ -35,7 +35,7 @@ impl Model {
             return Err(siskin_engine::Error::UnknownToken { token, vocabulary }.public());
         }
 
-        self.rewind(0)?;
+        self.clear()?;
         let (mut logprobs, mut top) = (Vec::new(), Vec::new());
         for chunk in tokens[..tokens.len() - 1].chunks(batch) {
             self.step(phase, chunk)?;

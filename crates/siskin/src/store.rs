@@ -115,6 +115,11 @@ impl Store {
         Self(siskin_store::Store::at(home.into()))
     }
 
+    /// The folder in which `siskin serve` keeps its [`PromptCache`](crate::PromptCache).
+    pub fn prompt_cache(&self) -> PathBuf {
+        self.0.prompt_cache()
+    }
+
     /// The models that have short names.
     pub fn catalog() -> Vec<CatalogModel> {
         let public = |entry: &CatalogEntry| CatalogModel {

@@ -41,6 +41,10 @@ impl Store {
         home.map(Self::at).ok_or(Error::NoHome)
     }
 
+    pub fn prompt_cache(&self) -> PathBuf {
+        self.home.join("prompts")
+    }
+
     fn path(&self, area: &str, name: &str) -> PathBuf {
         self.home.join(area).join(name)
     }

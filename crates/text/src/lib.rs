@@ -1,6 +1,12 @@
-//! Between text and tokens: the tokenizer, the chat template, and the reply as it streams.
+//! Between text and tokens: the tokenizer, the chat template, grammars, and the reply as it
+//! streams.
 
+mod calls;
+mod chat;
 mod defaults;
+mod grammar;
+mod prompt;
+mod python;
 mod reasoning;
 mod reply;
 mod stream;
@@ -11,8 +17,11 @@ use siskin_model::{Checkpoint, Config, Folder, Reasoning, Spec};
 
 use crate::reasoning::Harmony;
 
+pub use calls::{Dialect, parse_arguments};
+pub use chat::{Call, Chat, Message, Tool};
 pub use defaults::SamplingDefaults;
-pub use reply::{Piece, Reply};
+pub use grammar::{Constraint, Demand, Grammars};
+pub use reply::{Output, Reply};
 pub use template::Template;
 pub use tokenizer::Tokenizer;
 
@@ -32,13 +41,12 @@ pub enum Error {
     Template(String),
     #[error("the tokenizer cannot split this text: {0}. Shorten its longest run of spaces.")]
     Split(String),
-}
-
-/// One turn of a conversation.
-#[derive(Clone, Copy, Debug)]
-pub struct Turn<'a> {
-    pub role: &'a str,
-    pub content: &'a str,
+    #[error(
+        "this model's chat template has no tools that Siskin knows of. Send none, or use another model."
+    )]
+    NoTools,
+    #[error("the schema cannot be enforced: {0}. Simplify it.")]
+    Grammar(String),
 }
 
 /// All that a model's files say about text.
@@ -135,13 +143,14 @@ impl Text {
         Ok(tokens)
     }
 
-    /// Tokens for a conversation that the model is to answer. Only the template makes control
-    /// tokens: one that is spelled out in a message stays text.
-    pub fn encode_chat(&self, turns: &[Turn]) -> Result<Vec<u32>> {
-        let template = self.template.as_ref().ok_or(Error::NoTemplate)?;
-        let shielded: Vec<_> =
-            turns.iter().map(|turn| self.tokenizer.shield(turn.content)).collect();
-        let turns = turns.iter().zip(&shielded).map(|(turn, content)| Turn { content, ..*turn });
-        self.tokenizer.encode_shielded(&template.render(turns)?)
+    pub fn ends_message(&self, token: u32) -> bool {
+        self.stop_tokens.contains(&token)
+            || self.reasoning == Reasoning::Harmony
+                && self.tokenizer.id(Harmony::END) == Some(token)
+    }
+
+    /// How the model calls tools, if it does.
+    pub fn dialect(&self) -> Option<Dialect> {
+        Dialect::of(self.template.as_ref()?.source())
     }
 }

@@ -16,6 +16,17 @@ pub enum Role {
     Text(Part),
     /// A marker, or a header between markers. Text after it begins a new passage.
     Markup,
+    /// The end of a header that addresses this tool.
+    Call(String),
+}
+
+/// Where a reply stands as to reasoning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// It may begin to reason, or to answer.
+    Undecided,
+    Reasoning,
+    Answering,
 }
 
 pub enum Splitter {
@@ -35,6 +46,25 @@ impl Splitter {
         }
     }
 
+    pub fn stage(&self) -> Stage {
+        match self {
+            Self::Between(Between { place: Place::Opening(_) | Place::Reasoning, .. }) => {
+                Stage::Reasoning
+            }
+            Self::Between(Between { closed: false, .. })
+            | Self::Harmony(Harmony { part: None, .. }) => Stage::Undecided,
+            _ => Stage::Answering,
+        }
+    }
+
+    /// A call has begun. Models do that without closing their reasoning too.
+    pub fn leave_reasoning(&mut self) {
+        match self {
+            Self::Between(between) => between.place = Place::Answer,
+            Self::Harmony(harmony) => harmony.part = Some(Part::Answer),
+        }
+    }
+
     /// `bytes` are the token's own.
     pub fn read(&mut self, token: u32, bytes: &[u8]) -> Role {
         match self {
@@ -46,16 +76,19 @@ impl Splitter {
 
 /// `OPEN reasoning CLOSE answer`, or the answer alone.
 pub struct Between {
-    /// One added token, and the tokens of any label after it, such as Gemma's `thought`.
-    open: Vec<u32>,
+    open: u32,
+    /// What follows the opening marker, such as Gemma's `thought`.
+    label: &'static [u8],
     close: u32,
     place: Place,
+    /// Whether the prompt ends with an empty reasoning, which is how a template turns it off.
+    closed: bool,
 }
 
 #[derive(Clone, Copy)]
 enum Place {
     BeforeAnswer,
-    /// After this many tokens of the opening marker.
+    /// After this many bytes of the label.
     Opening(usize),
     Reasoning,
     /// An answer may well mention a marker, and must not vanish from there on.
@@ -63,20 +96,28 @@ enum Place {
 }
 
 impl Between {
-    fn new(open: &str, close: &str, tokenizer: &Tokenizer, prompt: &[u32]) -> Option<Self> {
-        let open = tokenizer.encode(open).ok()?;
-        open.first().filter(|&&marker| tokenizer.is_added(marker))?;
-        let mut between = Self { close: tokenizer.id(close)?, open, place: Place::BeforeAnswer };
+    fn new(open: &'static str, close: &str, tokenizer: &Tokenizer, prompt: &[u32]) -> Option<Self> {
+        let (marker, label) = open.split_at(open.find('>')? + 1);
+        let (open, close) = (tokenizer.marker(marker)?, tokenizer.id(close)?);
+        let mut between = Self {
+            open,
+            label: label.as_bytes(),
+            close,
+            place: Place::BeforeAnswer,
+            closed: false,
+        };
 
         // Only a marker at the very end counts: a template's instructions may name one too.
-        let last = prompt.iter().rposition(|&token| token == between.open[0]);
+        let last = prompt.iter().rposition(|&token| token == between.open);
         let ending = &prompt[last.unwrap_or(prompt.len())..];
         let is_bare = |&token: &u32| match between.read(token, &tokenizer.bytes(token)) {
-            Role::Markup => true,
+            Role::Markup | Role::Call(_) => true,
             Role::Text(_) => !tokenizer.is_added(token) && is_blank(&tokenizer.bytes(token)),
         };
         if !ending.iter().all(is_bare) {
             between.place = Place::BeforeAnswer;
+        } else {
+            between.closed = ending.contains(&between.close);
         }
         Some(between)
     }
@@ -85,9 +126,9 @@ impl Between {
         let (place, role) = match self.place {
             Place::Answer => (Place::Answer, Role::Text(Part::Answer)),
             _ if token == self.close => (Place::BeforeAnswer, Role::Markup),
-            _ if token == self.open[0] => (Place::Opening(1), Role::Markup),
-            Place::Opening(done) if self.open.get(done) == Some(&token) => {
-                (Place::Opening(done + 1), Role::Markup)
+            _ if token == self.open => (Place::Opening(0), Role::Markup),
+            Place::Opening(done) if self.label[done..].starts_with(bytes) => {
+                (Place::Opening(done + bytes.len()), Role::Markup)
             }
             Place::Opening(_) | Place::Reasoning => (Place::Reasoning, Role::Text(Part::Reasoning)),
             Place::BeforeAnswer if is_blank(bytes) => (self.place, Role::Text(Part::Answer)),
@@ -137,8 +178,12 @@ impl Harmony {
             // Commentary is meant for the user, unless it is addressed to a tool.
             let header = std::mem::take(&mut self.header);
             let mut words = header.split(u8::is_ascii_whitespace);
+            let tool = words.clone().find_map(|word| word.strip_prefix(b"to=functions."));
             let private = words.any(|word| word == b"analysis" || word.starts_with(b"to="));
             self.part = Some(if private { Part::Reasoning } else { Part::Answer });
+            if let Some(tool) = tool {
+                return Role::Call(String::from_utf8_lossy(tool).into());
+            }
         } else if self.boundaries.contains(&token) {
             self.part = None;
             self.header.push(b' ');

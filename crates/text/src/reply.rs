@@ -1,109 +1,207 @@
-use crate::reasoning::{Part, Role, Splitter};
-use crate::stream::TextStream;
-use crate::{Text, Tokenizer};
+use std::sync::Arc;
 
-/// The text that a token adds, in whole characters. The reasoning comes first.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Piece {
-    pub reasoning: String,
-    pub answer: String,
+use crate::calls::{MARK, Scanner};
+use crate::reasoning::{Part, Role, Splitter, Stage};
+use crate::stream::{Characters, Stops};
+use crate::{Call, Dialect, Text, Tool};
+
+/// Something that a model has said. Texts are whole characters, and never empty.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Output {
+    Reasoning(String),
+    Answer(String),
+    Call(Call),
 }
 
-/// Turns the tokens that a model generates into its reasoning and its answer.
-pub struct Reply<'a> {
-    tokenizer: &'a Tokenizer,
+/// Turns the tokens that a model generates into its reasoning, its answer and its calls.
+pub struct Reply {
+    text: Arc<Text>,
     splitter: Option<Splitter>,
+    scanner: Option<Scanner>,
+    stops: Stops,
     /// Whether the next text begins with the space that the tokenizer puts before a text.
     drops_space: bool,
     reasoning: Passages,
     answer: Passages,
     /// Line breaks that count only if more reasoning follows.
     held_breaks: String,
+    latest: Option<Part>,
 }
 
-impl<'a> Reply<'a> {
+impl Reply {
     /// Continues a raw prompt. All of it is the answer, byte for byte.
-    pub fn to_raw(text: &'a Text, stops: &[String]) -> Self {
+    pub fn to_raw(text: &Arc<Text>, stops: &[String]) -> Self {
         Self {
-            tokenizer: &text.tokenizer,
+            text: text.clone(),
             splitter: None,
+            scanner: None,
+            stops: Stops::new(stops),
             drops_space: false,
-            reasoning: Passages::new(&[]),
-            answer: Passages::new(stops),
+            reasoning: Passages::new(),
+            answer: Passages::new(),
             held_breaks: String::new(),
+            latest: None,
         }
     }
 
-    /// Answers the conversation with these tokens. Only the answer can end at a stop string.
-    pub fn to_chat(text: &'a Text, prompt: &[u32], stops: &[String]) -> Self {
+    /// Answers the conversation with these tokens. Only the answer can end at a stop string, and
+    /// calls are looked for only if there are tools.
+    pub fn to_chat(text: &Arc<Text>, prompt: &[u32], tools: Vec<Tool>, stops: &[String]) -> Self {
         let mut reply = Self::to_raw(text, stops);
         reply.drops_space = text.tokenizer.adds_space();
         reply.splitter = Splitter::new(text.reasoning, &text.tokenizer, prompt);
         if reply.splitter.is_some() {
             reply.end_passage();
         }
+        let dialect = text.dialect().filter(|_| !tools.is_empty());
+        reply.scanner = dialect.map(|dialect| Scanner::new(dialect, tools, &text.tokenizer));
         reply
     }
 
-    /// Whether a stop string has appeared.
-    pub fn stopped(&self) -> bool {
-        self.answer.stream.stopped()
+    /// The prompt has begun the answer, so nothing is taken off its start.
+    pub fn continued(mut self) -> Self {
+        self.splitter.iter_mut().for_each(Splitter::leave_reasoning);
+        (self.drops_space, self.answer.between, self.answer.begun) = (false, false, true);
+        self
     }
 
-    pub fn push(&mut self, token: u32) -> Piece {
-        let bytes = self.tokenizer.bytes(token);
+    /// The stop string that has appeared.
+    pub fn stop(&self) -> Option<&str> {
+        self.stops.found.as_deref()
+    }
+
+    pub fn was_reasoning(&self) -> bool {
+        self.latest == Some(Part::Reasoning)
+    }
+
+    /// Whether the latest token was the answer's text, and no part of a call.
+    pub fn was_answering(&self) -> bool {
+        self.latest == Some(Part::Answer)
+    }
+
+    pub(crate) fn stage(&self) -> Stage {
+        self.splitter.as_ref().map_or(Stage::Answering, Splitter::stage)
+    }
+
+    pub fn push(&mut self, token: u32) -> Vec<Output> {
+        self.latest = None;
+        if let Some(scanner) = &self.scanner
+            && let Some(marker) = scanner.marker(token).map(String::from)
+        {
+            if marker == scanner.opener() {
+                self.splitter.iter_mut().for_each(Splitter::leave_reasoning);
+            }
+            return self.mark(&marker);
+        }
+        let bytes = self.text.tokenizer.bytes(token);
         let role = self.splitter.as_mut().map(|splitter| splitter.read(token, &bytes));
-        let Role::Text(part) = role.unwrap_or(Role::Text(Part::Answer)) else {
-            self.end_passage();
-            return Piece::default();
-        };
-        let drops_space = !bytes.is_empty() && std::mem::take(&mut self.drops_space);
-        let bytes = bytes.strip_prefix(b" ").filter(|_| drops_space).unwrap_or(&bytes);
-        match part {
-            Part::Answer => Piece { answer: self.answer.push(bytes), ..Piece::default() },
-            Part::Reasoning => {
-                let mut reasoning = std::mem::take(&mut self.held_breaks);
-                reasoning += &self.reasoning.push(bytes);
-                self.held_breaks = reasoning.split_off(reasoning.trim_end_matches('\n').len());
-                Piece { reasoning, ..Piece::default() }
+        match (role.unwrap_or(Role::Text(Part::Answer)), &self.scanner) {
+            (Role::Text(part), _) => self.say(part, &bytes),
+            (Role::Call(name), Some(scanner)) if scanner.dialect == Dialect::Harmony => {
+                self.splitter.iter_mut().for_each(Splitter::leave_reasoning);
+                self.mark(&format!("{}{name} ", scanner.opener()))
+            }
+            _ => {
+                self.end_passage();
+                Vec::new()
             }
         }
     }
 
-    /// Returns what was held back.
-    pub fn finish(self) -> Piece {
-        Piece { reasoning: self.reasoning.stream.finish(), answer: self.answer.stream.finish() }
+    /// Returns what was held back. `cut` tells that the model had not finished.
+    pub fn finish(&mut self, cut: bool) -> Vec<Output> {
+        let mut outputs =
+            Vec::from_iter(filled(self.reasoning.characters.flush()).map(Output::Reasoning));
+        outputs.extend(self.mark(""));
+        let found = self.scanner.as_mut().map_or_else(Vec::new, |scanner| scanner.finish(cut));
+        outputs.extend(self.before_stop(found));
+        outputs.extend(filled(self.stops.flush()).map(Output::Answer));
+        outputs
+    }
+
+    fn say(&mut self, part: Part, bytes: &[u8]) -> Vec<Output> {
+        let drops_space = !bytes.is_empty() && std::mem::take(&mut self.drops_space);
+        let bytes = bytes.strip_prefix(b" ").filter(|_| drops_space).unwrap_or(bytes);
+        if part == Part::Reasoning {
+            let mut reasoning = std::mem::take(&mut self.held_breaks) + &self.reasoning.push(bytes);
+            self.held_breaks = reasoning.split_off(reasoning.trim_end_matches('\n').len());
+            self.latest = Some(part);
+            return Vec::from_iter(filled(reasoning).map(Output::Reasoning));
+        }
+        let in_call = |reply: &Self| reply.scanner.as_ref().is_some_and(Scanner::is_in_call);
+        let (was_in_call, mut text) = (in_call(self), self.answer.push(bytes));
+        if self.scanner.is_some() {
+            text = text.replace(MARK, "\u{fffd}");
+        }
+        let outputs = self.scan(text);
+        self.latest = (!was_in_call && !in_call(self)).then_some(part);
+        outputs
+    }
+
+    /// Adds a marker to the answer.
+    fn mark(&mut self, marker: &str) -> Vec<Output> {
+        self.answer.between = false;
+        let text = self.answer.characters.flush() + marker;
+        self.scan(text)
+    }
+
+    fn scan(&mut self, text: String) -> Vec<Output> {
+        let found = match &mut self.scanner {
+            Some(scanner) => scanner.push(&text),
+            None => vec![Output::Answer(text)],
+        };
+        self.before_stop(found)
+    }
+
+    fn before_stop(&mut self, found: Vec<Output>) -> Vec<Output> {
+        let mut outputs = Vec::new();
+        for output in found {
+            match output {
+                Output::Answer(text) => {
+                    outputs.extend(filled(self.stops.push(&text)).map(Output::Answer))
+                }
+                _ if self.stops.found.is_some() => {}
+                call => outputs.extend(
+                    filled(self.stops.flush()).map(Output::Answer).into_iter().chain([call]),
+                ),
+            }
+        }
+        outputs
     }
 
     fn end_passage(&mut self) {
         (self.reasoning.between, self.answer.between) = (true, true);
         self.held_breaks.clear();
-        self.drops_space = self.tokenizer.adds_space();
+        self.drops_space = self.text.tokenizer.adds_space();
     }
+}
+
+fn filled(text: String) -> Option<String> {
+    Some(text).filter(|text| !text.is_empty())
 }
 
 /// The stretches of one part, with a blank line between them. The line breaks that follow a
 /// marker belong to the format, and are dropped.
 struct Passages {
-    stream: TextStream,
+    characters: Characters,
     begun: bool,
     between: bool,
 }
 
 impl Passages {
-    fn new(stops: &[String]) -> Self {
-        Self { stream: TextStream::new(stops), begun: false, between: false }
+    fn new() -> Self {
+        Self { characters: Characters::new(), begun: false, between: false }
     }
 
     fn push(&mut self, bytes: &[u8]) -> String {
         if !self.between {
-            return self.stream.push(bytes);
+            return self.characters.push(bytes);
         }
         let Some(first) = bytes.iter().position(|&byte| byte != b'\n') else {
             return String::new();
         };
         let gap: &[u8] = if self.begun { b"\n\n" } else { b"" };
         (self.begun, self.between) = (true, false);
-        self.stream.push(&[gap, &bytes[first..]].concat())
+        self.characters.push(&[gap, &bytes[first..]].concat())
     }
 }

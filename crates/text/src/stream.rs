@@ -1,51 +1,64 @@
 use encoding_rs::{Decoder, UTF_8};
 
-/// Turns the bytes of successive tokens into text that is safe to show. It holds back half a
-/// character, and anything that may turn out to begin a stop string.
-pub struct TextStream {
-    decoder: Decoder,
-    stops: Vec<String>,
-    held: String,
-    stopped: bool,
-}
+/// Turns the bytes of successive tokens into whole characters.
+pub struct Characters(Decoder);
 
-impl TextStream {
-    pub fn new(stops: &[String]) -> Self {
-        Self {
-            decoder: UTF_8.new_decoder_without_bom_handling(),
-            stops: stops.iter().filter(|stop| !stop.is_empty()).cloned().collect(),
-            held: String::new(),
-            stopped: false,
-        }
-    }
-
-    /// Whether a stop string has appeared. Neither it nor what follows is ever returned.
-    pub fn stopped(&self) -> bool {
-        self.stopped
+impl Characters {
+    pub fn new() -> Self {
+        Self(UTF_8.new_decoder_without_bom_handling())
     }
 
     pub fn push(&mut self, bytes: &[u8]) -> String {
-        self.advance(bytes, false)
+        self.decode(bytes, false)
+    }
+
+    /// Returns a replacement for half a character, if there is one, and begins anew.
+    pub fn flush(&mut self) -> String {
+        std::mem::replace(self, Self::new()).decode(&[], true)
+    }
+
+    fn decode(&mut self, bytes: &[u8], last: bool) -> String {
+        let mut text =
+            String::with_capacity(self.0.max_utf8_buffer_length(bytes.len()).unwrap_or(0));
+        let _ = self.0.decode_to_string(bytes, &mut text, last);
+        text
+    }
+}
+
+/// Holds back anything that may turn out to begin a stop string.
+pub struct Stops {
+    stops: Vec<String>,
+    held: String,
+    /// The one that has appeared. Neither it nor what follows is ever returned.
+    pub found: Option<String>,
+}
+
+impl Stops {
+    pub fn new(stops: &[String]) -> Self {
+        let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
+        Self { stops, held: String::new(), found: None }
+    }
+
+    pub fn push(&mut self, text: &str) -> String {
+        if self.found.is_some() {
+            return String::new();
+        }
+        self.held += text;
+        let stop = self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min();
+        if let Some((at, stop)) = stop {
+            self.found = Some(stop.clone());
+            self.held.truncate(at);
+            return self.flush();
+        }
+        let may_stop =
+            |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
+        let doubtful = self.held.char_indices().map(|(at, _)| at).find(may_stop);
+        self.held.drain(..doubtful.unwrap_or(self.held.len())).collect()
     }
 
     /// Returns what was held back.
-    pub fn finish(mut self) -> String {
-        self.advance(&[], true)
-    }
-
-    fn advance(&mut self, bytes: &[u8], last: bool) -> String {
-        if self.stopped {
-            return String::new();
-        }
-        self.held.reserve(self.decoder.max_utf8_buffer_length(bytes.len()).unwrap_or(0));
-        let _ = self.decoder.decode_to_string(bytes, &mut self.held, last);
-
-        let stop = self.stops.iter().filter_map(|stop| self.held.find(stop)).min();
-        self.stopped = stop.is_some();
-        let may_stop =
-            |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
-        let doubtful = self.held.char_indices().map(|(at, _)| at).find(may_stop).filter(|_| !last);
-        self.held.drain(..stop.or(doubtful).unwrap_or(self.held.len())).collect()
+    pub fn flush(&mut self) -> String {
+        std::mem::take(&mut self.held)
     }
 }
 
@@ -65,9 +78,10 @@ mod tests {
         for (bytes, stops, expected) in cases {
             let stops: Vec<_> = stops.iter().map(|stop| stop.to_string()).collect();
             for size in 1..=bytes.len() {
-                let mut stream = TextStream::new(&stops);
-                let text: String = bytes.chunks(size).map(|chunk| stream.push(chunk)).collect();
-                assert_eq!(text + &stream.finish(), expected);
+                let (mut characters, mut stops) = (Characters::new(), Stops::new(&stops));
+                let text: String =
+                    bytes.chunks(size).map(|it| stops.push(&characters.push(it))).collect();
+                assert_eq!(text + &stops.push(&characters.flush()) + &stops.flush(), expected);
             }
         }
     }

@@ -1,17 +1,14 @@
 //! Chat templates, rendered as transformers renders them.
 
-use std::io;
-
 use fancy_regex::Regex;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, ErrorKind, Value};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
-use serde_json::ser::{Formatter, PrettyFormatter};
+use serde::Deserialize;
 use siskin_model::Config;
 
-use crate::{Error, Result, Turn};
+use crate::python;
+use crate::{Error, Result};
 
 /// Instructions that one rendering may take, so that a template cannot hang the program.
 const FUEL: u64 = 50_000_000;
@@ -27,15 +24,18 @@ impl Template {
         Self { source, markers }
     }
 
-    /// The conversation, up to where the model's answer begins.
-    pub fn render<'a>(&self, turns: impl IntoIterator<Item = Turn<'a>>) -> Result<String> {
-        let message = |Turn { role, content }| json!({ "role": role, "content": content });
-        let mut context = json!({
-            "messages": Vec::from_iter(turns.into_iter().map(message)),
-            "add_generation_prompt": true,
-            "tools": null,
-            "documents": null,
-        });
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// The conversation, up to where the model's answer begins. `context` is an object with the
+    /// `messages`, and any other variables.
+    pub fn render(&self, mut context: serde_json::Value) -> Result<String> {
+        context["add_generation_prompt"] = true.into();
+        // These are none, and not undefined, unless they are given.
+        for name in ["tools", "documents"] {
+            context[name] = context[name].take();
+        }
         for (name, marker) in ["bos_token", "eos_token"].into_iter().zip(&self.markers) {
             if let Some(marker) = marker {
                 context[name] = marker.as_str().into();
@@ -79,7 +79,13 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_filter("tojson", to_json);
+    environment.add_filter("tojson", |value: Value, options: Kwargs| {
+        let indent = options.get::<Option<u8>>("indent")?;
+        python::dumps(&value, indent.map(usize::from)).map_err(failure)
+    });
+    environment.add_filter("string", |value: Value| spelled(&value));
+    environment
+        .set_formatter(|output, _, value| output.write_str(&spelled(value)).map_err(failure));
     // Templates ask this of absent tools, and only Python finds that none is not iterable.
     environment.add_test("iterable", |value: Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
@@ -89,45 +95,15 @@ fn environment() -> Result<Environment<'static>, minijinja::Error> {
     Ok(environment)
 }
 
+fn spelled(value: &Value) -> String {
+    match f64::try_from(value.clone()) {
+        Ok(number) if value.is_number() && !value.is_integer() => python::float(number),
+        _ => value.to_string(),
+    }
+}
+
 fn failure(cause: impl ToString) -> minijinja::Error {
     minijinja::Error::new(ErrorKind::InvalidOperation, cause.to_string())
-}
-
-/// Python's `json.dumps`. The built-in filter escapes HTML and leaves out spaces.
-fn to_json(value: Value, options: Kwargs) -> Result<String, minijinja::Error> {
-    fn dump(value: &Value, formatter: impl Formatter) -> Result<String, minijinja::Error> {
-        let mut serializer = serde_json::Serializer::with_formatter(Vec::new(), formatter);
-        value.serialize(&mut serializer).map_err(failure)?;
-        String::from_utf8(serializer.into_inner()).map_err(failure)
-    }
-    match options.get::<Option<u8>>("indent")? {
-        Some(indent) => dump(&value, PrettyFormatter::with_indent(&vec![b' '; indent.into()])),
-        None => dump(&value, Spaced),
-    }
-}
-
-struct Spaced;
-
-impl Formatter for Spaced {
-    fn begin_array_value<W: io::Write + ?Sized>(
-        &mut self,
-        to: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        to.write_all(if first { b"" } else { b", " })
-    }
-
-    fn begin_object_key<W: io::Write + ?Sized>(
-        &mut self,
-        to: &mut W,
-        first: bool,
-    ) -> io::Result<()> {
-        self.begin_array_value(to, first)
-    }
-
-    fn begin_object_value<W: io::Write + ?Sized>(&mut self, to: &mut W) -> io::Result<()> {
-        to.write_all(b": ")
-    }
 }
 
 #[cfg(test)]
@@ -136,7 +112,7 @@ mod tests {
 
     fn render(source: &str) -> Result<String> {
         let template = Template::new(source.into(), [Some("<s>".into()), None]);
-        template.render([Turn { role: "user", content: " <é> " }])
+        template.render(serde_json::json!({ "messages": [{ "role": "user", "content": " <é> " }] }))
     }
 
     #[test]

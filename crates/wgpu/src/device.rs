@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 use pollster::block_on;
 use siskin_gpu::{
     Adapter, Batch, Buffer, Common, Device, Facts, Fence, HostMemory, Kernel, Kind, Memory, Place,
@@ -197,13 +197,9 @@ impl Device for Wgpu {
         self.queue.submit(|encoder| self.record(batch, encoder))
     }
 
-    fn submit_and_read(&self, batch: &Batch, offset: usize, values: &mut [f32]) {
-        let source = (&self.raw_buffer(batch.common.scratch), offset);
-        self.queue.submit_and_read(
-            |encoder| self.record(batch, encoder),
-            source,
-            cast_slice_mut(values),
-        );
+    fn submit_and_read(&self, batch: &Batch, source: Place, bytes: &mut [u8]) {
+        let source = (&self.raw_buffer(source.buffer), source.offset);
+        self.queue.submit_and_read(|encoder| self.record(batch, encoder), source, bytes);
     }
 
     fn wait(&self, fence: Fence) {

@@ -55,14 +55,7 @@ fn worst_errors<B: Backend>(case: &Case, open: impl Fn(Arc<Spec>) -> B) -> [f64;
     std::fs::write(folder.path().join("weights"), &case.model.bytes).unwrap();
     let (spec, storage) = (Arc::new(case.model.spec.clone()), &case.model.storage);
     let (backend, context) = (open(spec.clone()), Some(case.prompt_tokens + DECODED));
-    let request = Request {
-        budget: 4 << 30,
-        card_budget: None,
-        context,
-        sequences: 1,
-        text_bytes: 0,
-        other_bytes: 0,
-    };
+    let request = Request { budget: 4 << 30, context, sequences: 1, ..Request::default() };
     let plan = Plan::new(&spec, storage, &backend, request).unwrap();
     let (chunk, folder) = (plan.chunk, LocalFolder(folder.path().into()));
     let mut engine =

@@ -43,8 +43,8 @@ impl Device for Faulty {
     fn submit(&self, batch: &Batch) -> Fence {
         self.device.submit(batch)
     }
-    fn submit_and_read(&self, batch: &Batch, offset: usize, values: &mut [f32]) {
-        self.device.submit_and_read(batch, offset, values);
+    fn submit_and_read(&self, batch: &Batch, source: Place, bytes: &mut [u8]) {
+        self.device.submit_and_read(batch, source, bytes);
     }
     fn wait(&self, fence: Fence) {
         self.device.wait(fence);
@@ -69,8 +69,7 @@ fn load(card: &Arc<Faulty>) -> Result<(Engine<Gpu>, u64)> {
     let gpu = Gpu::new(spec.clone(), card.clone(), true)?;
     let plan = |card_budget| {
         let (budget, context) = (1 << 30, Some(64));
-        let request =
-            Request { budget, card_budget, context, sequences: 1, text_bytes: 0, other_bytes: 0 };
+        let request = Request { budget, card_budget, context, sequences: 1, ..Request::default() };
         Plan::new(&spec, &storage, &gpu, request)
     };
     let plan = (1..).find_map(|pages: u64| plan(Some(pages << 14)).ok()).unwrap();

@@ -93,17 +93,20 @@ fn sampling_defaults_come_from_the_model_and_a_seed_repeats_them() {
 #[test]
 fn kept_kv_gives_the_answer_of_a_cold_run() {
     let prose = fs::read_to_string(fixture("prose.txt")).unwrap();
-    let (first, second) = (&prose[..200], format!("{}and then", &prose[..150]));
+    let second = format!("{}and then", &prose[..150]);
     for family in FAMILIES {
         let path = fixture(family).join("hf");
         let cold = generate(&mut load(&path, Device::Cpu), Prompt::Raw(&second), &options());
 
         let mut model = load(&path, Device::Cpu);
-        generate(&mut model, Prompt::Raw(first), &options());
-        let warm = generate(&mut model, Prompt::Raw(&second), &options());
-        // Rings and delta nets have overwritten what a rewind would need.
-        let rewinds = !["gemma4", "gptoss", "mistral", "qwen35moe"].contains(&family);
-        assert_eq!((&warm.text, warm.cached_tokens > 20), (&cold.text, rewinds), "{family}");
+        // A delta net has overwritten what a rewind would need, and so has a ring after a while.
+        let forgetful = ["qwen35moe", "gemma4", "gptoss", "mistral"];
+        for (first, forgetful) in [(&prose[..200], &forgetful[..1]), (&prose[..900], &forgetful)] {
+            generate(&mut model, Prompt::Raw(first), &options());
+            let warm = generate(&mut model, Prompt::Raw(&second), &options());
+            let rewinds = !forgetful.contains(&family);
+            assert_eq!((&warm.text, warm.cached_tokens > 20), (&cold.text, rewinds), "{family}");
+        }
 
         let cancelled =
             model.generate(Prompt::Raw(&prose[..900]), &options(), |_| Break(())).unwrap();

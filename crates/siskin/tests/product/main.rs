@@ -1,6 +1,7 @@
 //! Tests of the whole product. They share one binary, because each takes seconds to link.
 
 mod accuracy;
+mod batches;
 mod cards;
 mod commands;
 mod damage;
@@ -14,5 +15,7 @@ mod paging;
 mod pull;
 mod real;
 mod refusals;
+mod scheduling;
+mod serving;
 mod sources;
 mod support;

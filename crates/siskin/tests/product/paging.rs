@@ -62,8 +62,7 @@ fn engine<B: Backend>(
     let backend = open(spec.clone());
     let plan = |budget, card_budget| {
         let context = Some(300);
-        let request =
-            Request { budget, card_budget, context, sequences, text_bytes: 0, other_bytes: 0 };
+        let request = Request { budget, card_budget, context, sequences, ..Request::default() };
         Plan::new(&spec, &storage, &backend, request)
     };
     let plan = match budget {
@@ -117,7 +116,7 @@ fn check_budgets<B: Backend>(open: impl Fn(Arc<Spec>) -> B) {
 
         let (mut tight, plan) = engine(model, &open, Budget::Least, 1);
         for chunk in [plan.chunk, 7] {
-            tight.rewind(0, 0).unwrap();
+            tight.clear(0).unwrap();
             assert!(
                 logits(&mut tight, &tokens(), chunk) == expected,
                 "{model} in chunks of {chunk}"
@@ -144,7 +143,7 @@ fn check_shared_steps<B: Backend>(model: &str, open: impl Fn(Arc<Spec>) -> B) {
         },
     );
     let together = steps.map(|(phase, feeds)| step(&mut engine, phase, &feeds));
-    assert_eq!([0, 1].map(|sequence| engine.rewind(sequence, 0).unwrap()), [0, 0]);
+    (0..2).for_each(|sequence| engine.clear(sequence).unwrap());
     let apart =
         steps.map(|(phase, feeds)| feeds.map(|feed| step(&mut engine, phase, &[feed])).concat());
     assert!(together == apart);

@@ -104,7 +104,7 @@ fn input_that_does_not_fit() {
     siskin.refuses(&[&run[..], &[&"<bos>".repeat(65)]].concat(), &["65 tokens", "64", "--context"]);
     siskin.refuses(
         &[&run[..], &[&"word ".repeat(9000)]].concat(),
-        &["45000 bytes", "64", "--context"],
+        &["27001 tokens", "64", "--context"],
     );
     siskin.refuses(&["run", "granite/hf", "Hi", "--context", "9000"], &["9000", "8192"]);
     siskin.refuses(&["bench", "granite/hf", "--context", "1000"], &["1088 tokens", "1000"]);

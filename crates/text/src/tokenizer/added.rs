@@ -54,8 +54,8 @@ impl AddedTokens {
         size_of_val(self.tokens.as_slice()) + self.matcher.memory_usage()
     }
 
-    pub fn contains(&self, id: u32) -> bool {
-        self.tokens.binary_search_by_key(&id, |token| token.id).is_ok()
+    pub fn get(&self, id: u32) -> Option<&Added> {
+        Some(&self.tokens[self.tokens.binary_search_by_key(&id, |token| token.id).ok()?])
     }
 
     /// The text before the first added token, that token, and the text after it.

@@ -104,7 +104,17 @@ impl Tokenizer {
 
     /// Whether the token is matched whole, as markers are.
     pub fn is_added(&self, id: u32) -> bool {
-        self.added.contains(id)
+        self.added.get(id).is_some()
+    }
+
+    /// Whether only a template can write the token.
+    pub fn is_control(&self, id: u32) -> bool {
+        self.added.get(id).is_some_and(|token| token.control)
+    }
+
+    /// The control token with this spelling.
+    pub fn marker(&self, spelling: &str) -> Option<u32> {
+        self.id(spelling).filter(|&id| self.is_control(id))
     }
 
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {

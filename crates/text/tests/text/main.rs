@@ -1,8 +1,11 @@
 //! One binary, because linking takes longer than these tests.
 
+mod calls;
 mod damage;
+mod grammars;
 mod models;
 mod pipelines;
 mod real;
 mod replies;
 mod support;
+mod templates;

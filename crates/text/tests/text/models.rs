@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use siskin_model::{Checkpoint, LocalFolder, Reasoning, describe};
-use siskin_text::{Text, Turn};
+use siskin_text::{Chat, Message, Text};
 
 use crate::support::{config, decode, fixtures, seeded};
 
@@ -40,8 +40,11 @@ fn texts_and_chats_get_the_tokens_that_transformers_gives() {
             assert_eq!(&text.tokenizer.encode(input).unwrap(), tokens, "{input:?}");
         }
         let chat = [("system", "Be brief. "), ("user", "Where do siskins nest?")];
-        let turns = chat.map(|(role, content)| Turn { role, content });
-        assert_eq!(text.encode_chat(&turns).unwrap(), reference.chat_tokens);
+        let messages = chat.map(|(role, content)| Message::new(role, content)).into();
+        assert_eq!(
+            text.encode_chat(Chat { messages, ..Chat::default() }).unwrap(),
+            reference.chat_tokens
+        );
     }
 }
 

@@ -1,26 +1,11 @@
-//! Real vocabularies and templates, in the folder that `benchmarks/standin.py vocabulary` wrote.
+//! Real vocabularies, in the folder that `benchmarks/standin.py vocabulary` wrote.
 
 use std::fs;
-use std::path::PathBuf;
 
-use serde::Deserialize;
-use siskin_model::testing::skip;
 use siskin_model::{LocalFolder, gguf};
-use siskin_text::{Template, Tokenizer, Turn};
+use siskin_text::Tokenizer;
 
-use crate::support::{decode, read_json};
-
-fn material() -> Option<PathBuf> {
-    let folder = std::env::var_os("SISKIN_TEST_VOCABULARY");
-    if folder.is_none() {
-        skip("SISKIN_TEST_VOCABULARY is not set");
-    }
-    folder.map(PathBuf::from)
-}
-
-fn entries(folder: PathBuf) -> Vec<PathBuf> {
-    folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
-}
+use crate::support::{decode, entries, material, read_json};
 
 fn from_gguf(folder: &LocalFolder, name: &str) -> Tokenizer {
     let header = gguf::read(folder, &format!("ggml-vocab-{name}.gguf")).unwrap();
@@ -73,31 +58,6 @@ fn real_tokenizer_files_give_the_ids_of_tokenizers() {
         let tokenizer = Tokenizer::from_json(&folder, "tokenizer.json").unwrap().0;
         for (text, ids) in cases {
             assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{folder:?}: {text:?}");
-        }
-    }
-}
-
-#[derive(Deserialize)]
-struct Renderings {
-    source: String,
-    markers: [Option<String>; 2],
-    chats: Vec<(Chat, Option<String>)>,
-}
-
-type Chat = Vec<(String, String)>;
-
-#[test]
-fn real_templates_render_or_refuse_each_chat_as_transformers_does() {
-    let Some(folder) = material() else { return };
-    let files = entries(folder.join("templates"));
-    assert!(files.len() >= 16);
-    for file in files {
-        let Renderings { source, markers, chats } = read_json(&file);
-        let template = Template::new(source, markers);
-        assert!(chats.iter().any(|(_, text)| text.is_some()), "{file:?} refuses every chat");
-        for (chat, expected) in chats {
-            let text = template.render(chat.iter().map(|(role, content)| Turn { role, content }));
-            assert_eq!(text.as_ref().ok(), expected.as_ref(), "{file:?}: {chat:?}: {text:?}");
         }
     }
 }

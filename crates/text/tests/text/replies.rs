@@ -1,42 +1,32 @@
 //! Reasoning and answers, from scripted tokens.
 
-use serde_json::json;
+use std::sync::Arc;
+
 use siskin_model::Reasoning;
-use siskin_text::{Reply, Text};
+use siskin_text::{Output, Reply, Text};
 
-use crate::support::{parse, tokenizer_file};
+use crate::support::{self, GEMMA, THINK, outputs};
 
-const THINK: Reasoning = Reasoning::Between("<think>", "</think>");
-const GEMMA: Reasoning = Reasoning::Between("<|channel>thought\n", "<channel|>");
-
-fn text(alphabet: &str, pipeline: &str, reasoning: Reasoning) -> Text {
-    let mut file = tokenizer_file(alphabet, pipeline);
-    let harmony = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"];
-    for (id, marker) in (1000..).zip(harmony.into_iter().chain(["<|channel>", "<channel|>"])) {
-        let token = json!({ "id": id, "content": marker, "special": true });
-        file["added_tokens"].as_array_mut().unwrap().push(token);
-    }
-    Text {
-        tokenizer: parse(file.to_string()).unwrap().0,
-        template: None,
-        start_token: None,
-        stop_tokens: Vec::new(),
-        reasoning,
-        sampling: Default::default(),
-    }
+fn text(alphabet: &str, pipeline: &str, reasoning: Reasoning) -> Arc<Text> {
+    support::text(alphabet, pipeline, reasoning, "")
 }
 
 /// The reasoning and the answer.
-fn run(mut reply: Reply, tokens: Vec<u32>) -> [String; 2] {
-    let mut pieces = Vec::from_iter(tokens.into_iter().map(|token| reply.push(token)));
-    pieces.push(reply.finish());
-    let (reasoning, answer) = pieces.into_iter().map(|it| (it.reasoning, it.answer)).unzip();
+fn run(reply: Reply, tokens: Vec<u32>) -> [String; 2] {
+    let [mut reasoning, mut answer] = [String::new(), String::new()];
+    for output in outputs(reply, &tokens, false) {
+        match output {
+            Output::Reasoning(text) => reasoning += &text,
+            Output::Answer(text) => answer += &text,
+            Output::Call(call) => panic!("{call:?} without tools"),
+        }
+    }
     [reasoning, answer]
 }
 
-fn chat(text: &Text, prompt: &str, generated: &str, stops: &[String]) -> [String; 2] {
+fn chat(text: &Arc<Text>, prompt: &str, generated: &str, stops: &[String]) -> [String; 2] {
     let [prompt, generated] = [prompt, generated].map(|it| text.tokenizer.encode(it).unwrap());
-    run(Reply::to_chat(text, &prompt, stops), generated)
+    run(Reply::to_chat(text, &prompt, Vec::new(), stops), generated)
 }
 
 #[test]
@@ -109,7 +99,7 @@ fn nothing_is_split_without_the_markers_ids_or_after_a_raw_prompt() {
     let tokens = text.tokenizer.encode(generated).unwrap();
     assert_eq!(run(Reply::to_raw(&text, &[]), tokens), ["", generated]);
     let spelled = text.tokenizer.encode_shielded(&text.tokenizer.shield(&generated[1..])).unwrap();
-    assert_eq!(run(Reply::to_chat(&text, &[], &[]), spelled), ["", &generated[1..]]);
+    assert_eq!(run(Reply::to_chat(&text, &[], Vec::new(), &[]), spelled), ["", &generated[1..]]);
 }
 
 #[test]

@@ -2,16 +2,85 @@ use std::fs;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use proptest::prelude::ProptestConfig;
 use proptest::test_runner::RngSeed;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
-use siskin_model::{Config, Folder, Result};
-use siskin_text::Tokenizer;
+use serde_json::{Value, json};
+use siskin_model::testing::skip;
+use siskin_model::{Config, Folder, Reasoning, Result};
+use siskin_text::{Output, Reply, Template, Text, Tokenizer, Tool};
 
 pub fn fixtures() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
+}
+
+/// The folder that `benchmarks/standin.py vocabulary` wrote.
+pub fn material() -> Option<PathBuf> {
+    let folder = std::env::var_os("SISKIN_TEST_VOCABULARY");
+    if folder.is_none() {
+        skip("SISKIN_TEST_VOCABULARY is not set");
+    }
+    folder.map(PathBuf::from)
+}
+
+pub fn entries(folder: PathBuf) -> Vec<PathBuf> {
+    folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+pub const THINK: Reasoning = Reasoning::Between("<think>", "</think>");
+pub const GEMMA: Reasoning = Reasoning::Between("<|channel>thought\n", "<channel|>");
+pub const END: u32 = 1000;
+pub const VOCABULARY: usize = 1030;
+const MARKERS: &str = "<|return|> <|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> \
+    <|channel> <channel|> <|tool_call> <tool_call|> <|\"|> <turn|> <tool_call> </tool_call> \
+    <|tool_call|> <|python_tag|> [TOOL_CALLS] [CALL_ID] [ARGS] <|end_of_text|>";
+
+/// A small vocabulary with every family's markers.
+pub fn text(alphabet: &str, pipeline: &str, reasoning: Reasoning, template: &str) -> Arc<Text> {
+    let mut file = tokenizer_file(alphabet, pipeline);
+    for (id, marker) in (END..).zip(MARKERS.split(' ')) {
+        let token = json!({ "id": id, "content": marker, "special": true });
+        file["added_tokens"].as_array_mut().unwrap().push(token);
+    }
+    Arc::new(Text {
+        tokenizer: parse(file.to_string()).unwrap().0,
+        template: Some(Template::new(template.into(), ["<s>", "</s>"].map(|it| Some(it.into())))),
+        start_token: None,
+        stop_tokens: vec![END],
+        reasoning,
+        sampling: Default::default(),
+    })
+}
+
+/// The reasoning that goes with a template.
+pub fn text_for(template: &str) -> Arc<Text> {
+    let reasoning = match template {
+        _ if template.contains("<|channel|>") => Reasoning::Harmony,
+        _ if template.contains("<|tool_call>") => GEMMA,
+        _ => THINK,
+    };
+    text("bytes", "qwen2", reasoning, template)
+}
+
+pub fn tool(name: &str, parameters: Value) -> Tool {
+    Tool { name: name.into(), description: String::new(), parameters }
+}
+
+/// All that a reply makes of some tokens, with neighbouring texts joined.
+pub fn outputs(mut reply: Reply, tokens: &[u32], cut: bool) -> Vec<Output> {
+    let mut all = Vec::from_iter(tokens.iter().flat_map(|&token| reply.push(token)));
+    all.extend(reply.finish(cut));
+    all.dedup_by(|later, earlier| match (earlier, later) {
+        (Output::Answer(earlier), Output::Answer(later))
+        | (Output::Reasoning(earlier), Output::Reasoning(later)) => {
+            *earlier += later;
+            true
+        }
+        _ => false,
+    });
+    all
 }
 
 pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> T {

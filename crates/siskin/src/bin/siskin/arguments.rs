@@ -2,7 +2,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser};
+use clap::{Args, Parser, ValueEnum};
 use siskin::{Device, Io, LoadOptions, Quantize};
 
 /// Runs language models far larger than memory.
@@ -15,6 +15,10 @@ use siskin::{Device, Io, LoadOptions, Quantize};
 pub enum Command {
     /// Answer a prompt, or chat if there is none. Pulls the model if needed
     Run(Run),
+    /// Serve a model to OpenAI's and Anthropic's clients
+    Serve(Serve),
+    /// Answer a file of requests in OpenAI's batch format, or carry on with one
+    Batch(Batch),
     /// Install a model, finish installing it, or repair it
     Pull(Pull),
     /// Show the installed models and the catalog
@@ -98,11 +102,92 @@ pub struct Run {
     /// A conversation to continue: a JSON list of {"role", "content"}
     #[arg(long, value_name = "FILE")]
     pub messages: Option<PathBuf>,
+    #[command(flatten)]
+    pub thinking: Thinking,
+    /// Answer with JSON that meets this schema, given as JSON or as a file
+    #[arg(long, value_name = "SCHEMA")]
+    pub json_schema: Option<String>,
     /// Print no statistics and no progress
     #[arg(long, short)]
     pub quiet: bool,
     #[command(flatten)]
     pub sampling: Sampling,
+}
+
+#[derive(Args)]
+pub struct Thinking {
+    /// Have the model reason before it answers, if it can [default: as its template has it]
+    #[arg(long, conflicts_with = "no_think")]
+    think: bool,
+    /// Have it answer at once
+    #[arg(long)]
+    no_think: bool,
+}
+
+impl Thinking {
+    pub fn choice(&self) -> Option<bool> {
+        (self.think || self.no_think).then_some(self.think)
+    }
+}
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub load: Load,
+    /// The address to listen on. Any but loopback needs --api-key
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// The port; 0 for any that is free
+    #[arg(long, default_value = "8080")]
+    pub port: u16,
+    /// What every request must bring
+    #[arg(long, value_name = "KEY", env = "SISKIN_API_KEY", hide_env_values = true)]
+    pub api_key: Option<String>,
+    /// A further name by which the server may be called, or *; may be given more than once
+    #[arg(long, value_name = "NAME")]
+    pub allow_host: Vec<String>,
+    /// A web page's origin that may call the server, or *; may be given more than once
+    #[arg(long, value_name = "ORIGIN")]
+    pub allow_origin: Vec<String>,
+    /// The most requests that run at once [default: 8]
+    #[arg(long, value_name = "N")]
+    pub parallel: Option<usize>,
+    /// The most requests that wait; the next is answered 429
+    #[arg(long, value_name = "N", default_value = "64")]
+    pub queue: usize,
+    /// Where to keep what has been computed of prompts
+    #[arg(long, value_name = "WHERE", default_value = "disk")]
+    pub prompt_cache: CachePlace,
+    /// The most disk for that
+    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "8GiB")]
+    pub prompt_cache_size: u64,
+    #[command(flatten)]
+    pub thinking: Thinking,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum CachePlace {
+    Disk,
+    Memory,
+    Off,
+}
+
+#[derive(Args)]
+pub struct Batch {
+    #[command(flatten)]
+    pub load: Load,
+    /// The requests, one on each line
+    pub input: PathBuf,
+    /// The results. Those that are there already are kept
+    pub output: PathBuf,
+    /// The most requests that run at once [default: 8]
+    #[arg(long, value_name = "N")]
+    pub parallel: Option<usize>,
+    #[command(flatten)]
+    pub thinking: Thinking,
+    /// Print no progress
+    #[arg(long, short)]
+    pub quiet: bool,
 }
 
 #[derive(Args)]
@@ -151,6 +236,9 @@ pub struct Pull {
 pub struct Plan {
     #[command(flatten)]
     pub load: Load,
+    /// Plan for `serve` or `batch`, with this many requests at once
+    #[arg(long, value_name = "N")]
+    pub parallel: Option<usize>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,

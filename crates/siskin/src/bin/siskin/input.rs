@@ -34,6 +34,11 @@ pub fn text(path: &Path) -> Result<String> {
     read(&path.display().to_string(), File::open(path))
 }
 
+/// JSON as it is, or the name of a file of it.
+pub fn schema(argument: String) -> Result<String> {
+    if argument.trim_start().starts_with('{') { Ok(argument) } else { text(Path::new(&argument)) }
+}
+
 /// What was piped in, if anything.
 pub fn piped() -> Result<Option<String>> {
     if io::stdin().is_terminal() {

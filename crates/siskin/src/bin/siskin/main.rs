@@ -7,6 +7,7 @@ mod models;
 mod progress;
 mod reports;
 mod run;
+mod serve;
 
 use std::io;
 use std::process::ExitCode;
@@ -28,6 +29,8 @@ fn main() -> ExitCode {
     }
     let outcome = match Command::parse() {
         Command::Run(arguments) => run::run(arguments),
+        Command::Serve(arguments) => serve::serve(arguments),
+        Command::Batch(arguments) => serve::batch(arguments),
         Command::Pull(arguments) => models::pull(arguments),
         Command::List => models::list(),
         Command::Verify { model } => models::verify(&model),

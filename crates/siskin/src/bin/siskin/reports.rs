@@ -29,8 +29,10 @@ pub fn devices(json: bool) -> Result {
     Ok(devices.missing.iter().try_for_each(|reason| writeln!(out, "No {reason}."))?)
 }
 
-pub fn plan(arguments::Plan { load, json }: arguments::Plan) -> Result {
-    let plan = models::store_for(&load.model)?.plan(&load.model, &load.options())?;
+pub fn plan(arguments::Plan { load, parallel, json }: arguments::Plan) -> Result {
+    let mut options = load.options();
+    options.parallel = parallel;
+    let plan = models::store_for(&load.model)?.plan(&load.model, &options)?;
     if json {
         return print_json(&plan);
     }

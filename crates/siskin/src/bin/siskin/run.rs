@@ -17,8 +17,11 @@ struct Session {
 }
 
 pub fn run(arguments: Run) -> Result {
-    let Run { load, prompt, raw, system, messages: file, quiet, sampling } = arguments;
-    let options = generate_options(sampling);
+    let Run { load, prompt, raw, system, messages: file, thinking, json_schema, quiet, sampling } =
+        arguments;
+    let mut options = generate_options(sampling);
+    options.think = thinking.choice();
+    options.json_schema = json_schema.map(input::schema).transpose()?;
     options.validate()?;
 
     let mut messages = Vec::from_iter(system.map(|system| Message::new("system", system)));

@@ -1,0 +1,64 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use siskin_engine::Reuse;
+use siskin_text::Output;
+
+/// Closing or dropping it abandons the request.
+pub type Events = tokio::sync::mpsc::UnboundedReceiver<Event>;
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// The wait is over.
+    Begun {
+        prompt_tokens: usize,
+        cached_tokens: usize,
+    },
+    /// In tokens' worth, of those that were not cached.
+    Prefill {
+        done: usize,
+        total: usize,
+    },
+    /// A token of the answer's text, and the likeliest at its place. It comes before its text.
+    Token(Logprob, Vec<Logprob>),
+    Output(Output),
+    /// The last of all.
+    Ended(Summary),
+}
+
+/// Under the model's own distribution, before any penalty, filter or grammar.
+#[derive(Clone, Debug)]
+pub struct Logprob {
+    pub bytes: Vec<u8>,
+    pub logprob: f32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Finish {
+    EndOfTurn,
+    /// The model ended its turn with calls.
+    Calls,
+    StopString(String),
+    MaxTokens,
+    ContextFull,
+    #[default]
+    Abandoned,
+    Failed(Arc<siskin_engine::Error>),
+    /// The grammar went past its limits.
+    Unenforceable(String),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub finish: Finish,
+    pub prompt_tokens: usize,
+    pub reuse: Reuse,
+    /// With the one that ended the answer, and with those of the reasoning.
+    pub generated_tokens: usize,
+    pub reasoning_tokens: usize,
+    /// For a seat, and for what the prompt cache had.
+    pub wait_time: Duration,
+    /// From then to the first token.
+    pub prefill_time: Duration,
+    pub decode_time: Duration,
+}

@@ -1,0 +1,114 @@
+//! All the work on a request that needs no weights.
+
+use std::sync::Arc;
+
+use siskin_engine::Error::{ContextFull, UnknownToken};
+use siskin_text::{Demand, Grammars, Reply, Text, Tool};
+
+use crate::{Error, Events, Generation, Prompt, Request, Result, ToolChoice};
+
+/// Tokenizing takes many times a text's size, so a long one is first counted in parts of this size.
+const PART_BYTES: usize = 64 << 10;
+
+pub struct Preparer {
+    pub text: Arc<Text>,
+    pub context: usize,
+    vocabulary: usize,
+    grammars: Grammars,
+}
+
+impl Preparer {
+    pub fn new(text: Arc<Text>, vocabulary: usize, context: usize) -> Self {
+        Self { grammars: Grammars::new(text.clone(), vocabulary), text, context, vocabulary }
+    }
+
+    /// Returns the prompt's tokens, and the task to submit with them.
+    pub fn prepare(&self, mut request: Request) -> Result<(Vec<u32>, Generation, Events)> {
+        let prompt = std::mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new()));
+        let chat = match &prompt {
+            Prompt::Chat(chat) => {
+                Some((chat.tools.clone(), chat.thinking != Some(false), !chat.opening.is_empty()))
+            }
+            Prompt::Raw(_) | Prompt::Tokens(_) => None,
+        };
+        let tokens = self.encode(prompt)?;
+        self.check_known(tokens.iter().copied())?;
+        self.check_known(request.sampling.biases.iter().map(|bias| bias.0)).map_err(Error::Bias)?;
+
+        let mut reply = Reply::to_raw(&self.text, &request.stop);
+        let (mut tools, reasons, continued) = chat.clone().unwrap_or_default();
+        if chat.is_some() {
+            reply = Reply::to_chat(&self.text, &tokens, tools.clone(), &request.stop);
+            reply = if continued { reply.continued() } else { reply };
+        }
+        if let ToolChoice::Named(name) = &request.tool_choice {
+            tools.retain(|tool: &Tool| tool.name == *name);
+            request.parallel_calls = false;
+        }
+        let must_call = request.tool_choice != ToolChoice::Auto;
+        let schema = request.schema.as_ref().filter(|_| !must_call);
+        let demand = Demand { schema, tools: &tools, parallel: request.parallel_calls, reasons };
+        let constraint =
+            (must_call || schema.is_some()).then(|| self.grammars.compile(demand, &reply));
+        let constraint =
+            constraint.transpose().map_err(if must_call { Error::Calls } else { Error::Text })?;
+        let (generation, events) = Generation::new(self, request, tokens.len(), reply, constraint);
+        Ok((tokens, generation, events))
+    }
+
+    /// The number of a prompt's tokens, even if they would not fit.
+    pub fn count(&self, prompt: Prompt) -> Result<usize> {
+        match self.encode(prompt) {
+            Err(Error::Engine(ContextFull { tokens, .. })) => Ok(tokens),
+            outcome => outcome.map(|tokens| tokens.len()),
+        }
+    }
+
+    fn encode(&self, prompt: Prompt) -> Result<Vec<u32>> {
+        let tokens = match prompt {
+            Prompt::Chat(chat) if chat.messages.is_empty() => Vec::new(),
+            Prompt::Chat(chat) => {
+                let text = self.text.render(chat)?;
+                self.check_length(&text)?;
+                self.text.tokenizer.encode_shielded(&text)?
+            }
+            Prompt::Raw(text) => self.encode_raw(&text)?,
+            Prompt::Tokens(tokens) => tokens,
+        };
+        match tokens.len() {
+            0 => Err(Error::Empty),
+            count if count > self.context => {
+                Err(ContextFull { tokens: count, context: self.context }.into())
+            }
+            _ => Ok(tokens),
+        }
+    }
+
+    /// Refuses only a text that is far too long.
+    pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
+        self.check_length(text)?;
+        Ok(self.text.encode_raw(text)?)
+    }
+
+    fn check_known(&self, mut tokens: impl Iterator<Item = u32>) -> siskin_engine::Result<()> {
+        let vocabulary = self.vocabulary;
+        let unknown = tokens.find(|&token| token as usize >= vocabulary);
+        unknown.map_or(Ok(()), |token| Err(UnknownToken { token, vocabulary }))
+    }
+
+    /// The count may be off by a token or two for each part.
+    fn check_length(&self, text: &str) -> Result<()> {
+        if text.len() <= PART_BYTES {
+            return Ok(());
+        }
+        let (mut rest, mut tokens) = (text, 0);
+        while !rest.is_empty() {
+            let (part, later) = rest.split_at(rest.floor_char_boundary(PART_BYTES));
+            (rest, tokens) = (later, tokens + self.text.tokenizer.encode_shielded(part)?.len());
+        }
+        match tokens > self.context + 16 * (text.len() / PART_BYTES) {
+            true => Err(ContextFull { tokens, context: self.context }.into()),
+            false => Ok(()),
+        }
+    }
+}

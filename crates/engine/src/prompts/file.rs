@@ -1,0 +1,126 @@
+//! A piece on disk, in version 1 of the format that `docs/prompt-cache.md` describes.
+
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use siskin_pager::forget_cached;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
+
+use super::piece::{Home, Label, MAX_POSITIONS, Piece};
+
+const MAGIC: &[u8; 12] = b"SISKINKV\x01\0\0\0";
+const EXTENSION: &str = "kv";
+/// The magic, the prefix, and four words.
+const FIXED_BYTES: usize = 44;
+/// The most that a write leaves in the page cache.
+const DIRTY_BYTES: usize = 8 << 20;
+
+fn header(label: &Label) -> Vec<u8> {
+    let Label { prefix, group, start, ref tokens, worth } = *label;
+    let words = [group, start, worth, tokens.len()].map(|count| count as u32);
+    let mut bytes = [&MAGIC[..], &prefix.to_le_bytes()].concat();
+    bytes.extend(words.iter().chain(tokens).flat_map(|word| word.to_le_bytes()));
+    bytes
+}
+
+/// A file of records, each followed by a checksum that covers all before it too.
+pub struct PieceFile {
+    file: File,
+    checksum: u64,
+    dirty_bytes: usize,
+}
+
+impl PieceFile {
+    /// What a file has besides its records.
+    pub fn overhead(label: &Label, records: usize) -> u64 {
+        (FIXED_BYTES + 4 * label.tokens.len() + 8 * (records + 1)) as u64
+    }
+
+    pub fn create(folder: &Path, label: &Label) -> io::Result<(Self, PathBuf)> {
+        let header = header(label);
+        let path = folder.join(format!("{:032x}.{EXTENSION}", xxh3_128(&header)));
+        let mut options = OpenOptions::new();
+        #[cfg(unix)]
+        std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+        let file = options.write(true).create(true).truncate(true).open(&path)?;
+        let mut created = Self { file, checksum: 0, dirty_bytes: 0 };
+        created.write(&header).inspect_err(|_| drop(fs::remove_file(&path)))?;
+        Ok((created, path))
+    }
+
+    /// Opens a file if it still is this piece's.
+    pub fn reopen(path: &Path, label: &Label) -> Option<Self> {
+        let (file, found) = Self::open(path).ok()?;
+        (Label { worth: label.worth, ..found } == *label).then_some(file)
+    }
+
+    fn open(path: &Path) -> io::Result<(Self, Label)> {
+        let (mut file, mut bytes) = (File::open(path)?, vec![0; FIXED_BYTES]);
+        file.read_exact(&mut bytes)?;
+        let word = |bytes: &[u8], at: usize| u32::from_le_bytes(bytes.as_chunks().0[at]);
+        let [group, start, worth, count] = [7, 8, 9, 10].map(|at| word(&bytes, at) as usize);
+        if !bytes.starts_with(MAGIC) || count > MAX_POSITIONS {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        bytes.resize(FIXED_BYTES + 4 * count, 0);
+        file.read_exact(&mut bytes[FIXED_BYTES..])?;
+        let mut opened = Self { file, checksum: xxh3_64(&bytes), dirty_bytes: 0 };
+        opened.verify()?;
+        let prefix = u128::from_le_bytes(bytes[MAGIC.len()..].as_chunks().0[0]);
+        let tokens = (0..count).map(|at| word(&bytes[FIXED_BYTES..], at)).collect();
+        Ok((opened, Label { prefix, group, start, tokens, worth }))
+    }
+
+    pub fn write(&mut self, record: &[u8]) -> io::Result<()> {
+        self.checksum = xxh3_64_with_seed(record, self.checksum);
+        self.file.write_all(record)?;
+        self.file.write_all(&self.checksum.to_le_bytes())?;
+        self.dirty_bytes += record.len();
+        if self.dirty_bytes >= DIRTY_BYTES {
+            self.flush()?;
+        }
+        Ok(())
+    }
+
+    /// Takes the file out of the page cache.
+    pub fn flush(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.dirty_bytes) > 0 {
+            self.file.sync_data()?;
+        }
+        forget_cached(&self.file, 0..self.file.metadata()?.len());
+        Ok(())
+    }
+
+    pub fn read(&mut self, record: &mut [u8]) -> io::Result<()> {
+        self.file.read_exact(record)?;
+        self.checksum = xxh3_64_with_seed(record, self.checksum);
+        self.verify()
+    }
+
+    fn verify(&mut self) -> io::Result<()> {
+        let mut stored = [0; 8];
+        self.file.read_exact(&mut stored)?;
+        let intact = stored == self.checksum.to_le_bytes();
+        if intact { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+    }
+}
+
+/// Makes a folder that only its owner can enter, and lists the pieces in it, of whichever model.
+/// Those that cannot be read are removed.
+pub fn scan(folder: &Path) -> io::Result<Vec<Piece>> {
+    fs::create_dir_all(folder)?;
+    #[cfg(unix)]
+    fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    let describe = |path: &Path| {
+        let (opened, label) = PieceFile::open(path)?;
+        let metadata = opened.file.metadata()?;
+        let (bytes, used) = (metadata.len(), metadata.modified()?);
+        io::Result::Ok(Piece { label, home: Home::File(path.into()), bytes, used })
+    };
+    let paths = folder.read_dir()?.filter_map(|entry| Some(entry.ok()?.path()));
+    let paths = paths.filter(|path| path.extension().is_some_and(|it| it == EXTENSION));
+    Ok(paths
+        .filter_map(|path| describe(&path).inspect_err(|_| drop(fs::remove_file(&path))).ok())
+        .collect())
+}

@@ -1,0 +1,229 @@
+//! The prompt cache: what sequences have computed, kept in pieces that any later one can take up.
+//!
+//! A piece is found by the tokens before it and in it, so conversations with a common start share
+//! their pieces, and a position is never stored twice. A length can be restored when, for each
+//! [`Group`](crate::Group) of layers, there are pieces for all that it looks back on.
+
+mod file;
+mod piece;
+mod tiers;
+
+use std::io;
+use std::ops::Range;
+use std::time::SystemTime;
+
+use siskin_pager::Pages;
+
+use self::file::PieceFile;
+pub(crate) use self::piece::rank;
+use self::piece::{Home, MAX_POSITIONS, Text};
+use self::tiers::Tiers;
+pub use self::tiers::{Disk, Stored};
+use crate::{Result, Runner, Sequence};
+
+/// A piece is about this large at most, unless one position is larger.
+const PIECE_BYTES: usize = 16 << 20;
+
+pub struct PromptCache {
+    model: u128,
+    tiers: Tiers,
+    /// What it may take of the runner's room now.
+    pub(crate) memory_limit: u64,
+}
+
+/// How much of a prompt there is no need to compute.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Found {
+    pub length: usize,
+    /// The tokens that were seen before, which is more if no checkpoint is near.
+    pub matched: usize,
+    pub from_disk: bool,
+}
+
+impl PromptCache {
+    /// A cache in memory.
+    pub fn new(runner: &dyn Runner) -> Self {
+        Self { model: 0, tiers: Tiers::new(runner.groups()), memory_limit: 0 }
+    }
+
+    /// Adds a disk behind it. `identity` must change with whatever changes the keys and values.
+    pub fn open(&mut self, disk: Disk, identity: &[u8]) -> io::Result<()> {
+        self.model = xxhash_rust::xxh3::xxh3_128(identity);
+        self.tiers.open(disk)
+    }
+
+    pub fn stored(&self) -> Stored {
+        self.tiers.stored
+    }
+
+    /// Keeps what it takes to go on from `length` tokens of a sequence, as far as the sequence
+    /// still holds it. A `checkpoint` leaves out what will never be overwritten.
+    pub(crate) fn save(
+        &mut self,
+        runner: &mut dyn Runner,
+        index: usize,
+        length: usize,
+        checkpoint: bool,
+    ) -> Result<()> {
+        let (sequence, groups) = (runner.sequence(index).clone(), self.tiers.groups.clone());
+        let (text, worth) = (Text::new(self.model, &sequence.tokens[..length]), sequence.written);
+        for (at, group) in groups.iter().enumerate() {
+            if checkpoint && !group.forgets()
+                || !sequence.lacks(&groups, at, length, length).is_empty()
+            {
+                continue;
+            }
+            let Range { mut start, end } = group.needs(length);
+            self.touch(&text, at, start..end, worth);
+            let covered = self.coverage(&text, at);
+            let most = (PIECE_BYTES / group.position_bytes()).clamp(1, MAX_POSITIONS);
+            while let Some(first) = (start..end).find(|&position| !covered[position]) {
+                start =
+                    first + covered[first..end].iter().take(most).take_while(|&&it| !it).count();
+                self.tiers.add(
+                    runner,
+                    index,
+                    text.label(at, first..start, worth),
+                    self.memory_limit,
+                )?;
+            }
+        }
+        runner.lend(self.stored().memory_bytes)
+    }
+
+    /// The longest start of these tokens that a sequence and the pieces have between them.
+    pub(crate) fn find(&self, sequence: &Sequence, tokens: &[u32]) -> Found {
+        let (text, groups) = (Text::new(self.model, tokens), &self.tiers.groups);
+        let (shared, mut matched) = (sequence.shares(tokens), 0);
+        // For each group and length, where the covered run that ends there begins.
+        let runs = Vec::from_iter((0..groups.len()).map(|group| {
+            let mut starts = vec![0];
+            for (position, covered) in self.coverage(&text, group).into_iter().enumerate() {
+                starts.push(if covered { starts[position] } else { position + 1 });
+                matched = matched.max(usize::from(covered) * (position + 1));
+            }
+            starts
+        }));
+        let is_whole = |&length: &usize| {
+            (0..groups.len())
+                .all(|at| runs[at][length] <= sequence.lacks(groups, at, shared, length).start)
+        };
+        let length = (0..=tokens.len()).rev().find(is_whole).unwrap_or(0);
+        Found { length, matched: matched.max(shared), from_disk: false }
+    }
+
+    /// Brings a sequence to the longest start of these tokens that can be had.
+    pub(crate) fn restore(
+        &mut self,
+        runner: &mut dyn Runner,
+        index: usize,
+        tokens: &[u32],
+    ) -> Result<Found> {
+        let text = Text::new(self.model, tokens);
+        'attempts: loop {
+            let mut found = self.find(runner.sequence(index), tokens);
+            for (group, lacking) in
+                runner.graft(index, &tokens[..found.length])?.into_iter().enumerate()
+            {
+                self.touch(
+                    &text,
+                    group,
+                    self.tiers.groups[group].needs(found.length),
+                    tokens.len(),
+                );
+                let mut start = lacking.start;
+                while start < lacking.end {
+                    let (at, end) = self.best_piece(&text, group, start);
+                    if !self.copy(runner, at, index, start..end.min(lacking.end))? {
+                        self.tiers.remove(at);
+                        self.tiers.stored.failures += 1;
+                        runner.clear(index)?;
+                        continue 'attempts;
+                    }
+                    found.from_disk |= !self.tiers.pieces[at].is_in_memory();
+                    start = end;
+                }
+            }
+            return Ok(found);
+        }
+    }
+
+    /// The rank of the piece that would leave the memory first.
+    pub(crate) fn lowest_rank(&self) -> Option<SystemTime> {
+        Some(self.tiers.pieces[self.tiers.lowest(true)?].rank().0)
+    }
+
+    /// Takes that piece out of the memory.
+    pub(crate) fn spill(&mut self, runner: &mut dyn Runner) -> Result<()> {
+        self.tiers.lowest(true).into_iter().for_each(|at| self.tiers.demote(at));
+        runner.lend(self.stored().memory_bytes)
+    }
+
+    pub(crate) fn has_disk(&self) -> bool {
+        self.tiers.disk.is_some()
+    }
+
+    fn serving(&self, text: &Text, group: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let pieces =
+            self.tiers.pieces.iter().enumerate().filter(move |(_, it)| it.label.group == group);
+        pieces.map(|(at, piece)| (at, piece.label.serves(text))).filter(|(_, it)| !it.is_empty())
+    }
+
+    fn coverage(&self, text: &Text, group: usize) -> Vec<bool> {
+        let mut covered = vec![false; text.tokens.len()];
+        self.serving(text, group).for_each(|(_, positions)| covered[positions].fill(true));
+        covered
+    }
+
+    fn touch(&mut self, text: &Text, group: usize, used: Range<usize>, worth: usize) {
+        for (at, positions) in Vec::from_iter(self.serving(text, group)) {
+            if positions.start < used.end && used.start < positions.end {
+                Tiers::touch(&mut self.tiers.pieces[at], worth);
+            }
+        }
+    }
+
+    /// The piece that goes furthest from a covered position, and how far.
+    fn best_piece(&self, text: &Text, group: usize, position: usize) -> (usize, usize) {
+        let candidates = self.serving(text, group).filter(|(_, it)| it.contains(&position));
+        candidates.map(|(at, it)| (at, it.end)).max_by_key(|it| it.1).expect("it is covered")
+    }
+
+    /// Writes some positions of a piece into a sequence, and tells whether the piece was intact.
+    fn copy(
+        &self,
+        runner: &mut dyn Runner,
+        at: usize,
+        index: usize,
+        positions: Range<usize>,
+    ) -> Result<bool> {
+        let piece = &self.tiers.pieces[at];
+        let (label, sizes) = (&piece.label, self.tiers.records(&piece.label));
+        let layers = self.tiers.groups[label.group].layers.iter().zip(&sizes);
+        let mut write = |&(layer, bytes): &(usize, usize), record: &[u8]| {
+            let part =
+                &record[(positions.start - label.start) * bytes..][..positions.len() * bytes];
+            runner.write_cache(index, layer, positions.clone(), part)
+        };
+        match &piece.home {
+            Home::Memory(pages) => {
+                let mut rest = &pages[..];
+                for (layer, &size) in layers {
+                    write(layer, rest.split_off(..size).expect("the sizes add up"))?;
+                }
+            }
+            Home::File(path) => {
+                let Some(mut file) = PieceFile::reopen(path, label) else { return Ok(false) };
+                let mut buffer = Pages::new(sizes.iter().copied().fold(0, usize::max))?;
+                for (layer, &size) in layers {
+                    if file.read(&mut buffer[..size]).is_err() {
+                        return Ok(false);
+                    }
+                    write(layer, &buffer[..size])?;
+                }
+                let _ = file.flush();
+            }
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,135 @@
+//! Gives waiting requests their seats, with as much of each prompt in place as can be had.
+
+use super::checkpoints::LEAST_GAIN;
+use super::{Job, Reuse, Scheduler, Task};
+use crate::Result;
+use crate::prompts::Found;
+use crate::sequence::common_prefix;
+
+impl<T: Task> Scheduler<T> {
+    pub(super) fn admit(&mut self) -> Result<()> {
+        let mut at = 0;
+        while let Some(job) = self.waiting.get(at) {
+            let unfinished = self.half_finished(job);
+            if unfinished.is_none()
+                && let Some((index, shared)) = self.leader(job)
+            {
+                self.add_checkpoint(index, shared);
+                at += 1;
+                continue;
+            }
+            let Some(index) = unfinished.or_else(|| self.best_seat(job)) else { break };
+            let others = (0..self.seats.len()).filter(|&it| it != index && !self.is_free(it));
+            let taken: u64 = others.map(|other| self.claim(other)).sum();
+            let held = unfinished.map_or(0, |index| self.claim(index));
+            if taken + held.max(self.runner.price(job.tokens.len())) > self.runner.room() {
+                break;
+            }
+            self.seats[index].job = self.waiting.remove(at);
+            self.seat(index, unfinished.is_some())?;
+        }
+        Ok(())
+    }
+
+    /// The seat in which a client that hung up left a step of this very prompt.
+    fn half_finished(&self, job: &Job<T>) -> Option<usize> {
+        (0..self.seats.len()).filter(|&it| self.reuses && self.seats[it].job.is_none()).find(
+            |&index| {
+                let rest = job.tokens.strip_prefix(&self.runner.sequence(index).tokens[..]);
+                // Taking over a step must not tie up other seats that are free now.
+                let is_alone = |lane| {
+                    (0..self.seats.len())
+                        .all(|it| it == index || self.in_step(it).is_none_or(|step| step.0 != lane))
+                };
+                rest.zip(self.in_step(index)).is_some_and(|(rest, (lane, fed))| {
+                    rest.starts_with(fed) && (self.is_live(lane) || is_alone(lane))
+                })
+            },
+        )
+    }
+
+    /// The seat that is still computing a start of this prompt, and that start's length.
+    fn leader(&self, job: &Job<T>) -> Option<(usize, usize)> {
+        self.cache.as_ref()?;
+        let mut shared = self
+            .running()
+            .map(|(index, it)| (index, common_prefix(&it.tokens, reusable(&job.tokens))));
+        shared.find(|&(index, shared)| {
+            shared >= self.runner.sequence(index).tokens.len() + 2 * LEAST_GAIN
+        })
+    }
+
+    /// A free seat that the prompt mostly continues, or else the least valuable.
+    fn best_seat(&self, job: &Job<T>) -> Option<usize> {
+        let free = || (0..self.seats.len()).filter(|&index| self.is_free(index));
+        let shared = free().map(|index| (self.runner.sequence(index).shares(&job.tokens), index));
+        let continued =
+            shared.filter(|&(shared, index)| 2 * shared > self.seats[index].prompt).max();
+        continued.map(|it| it.1).or_else(|| free().min_by_key(|&index| self.rank(index)))
+    }
+
+    fn seat(&mut self, index: usize, takes_over_step: bool) -> Result<()> {
+        let tokens = reusable(&self.job(index).tokens).to_vec();
+        if !takes_over_step {
+            self.vacate(index, &tokens)?;
+        }
+        self.fit()?;
+        let sequence = self.runner.sequence(index);
+        let found = match takes_over_step {
+            true => {
+                Found { length: sequence.tokens.len(), matched: sequence.written, from_disk: false }
+            }
+            false => self.restore(index, &tokens)?,
+        };
+        self.plan_checkpoints(index, found.matched);
+
+        let Found { length, matched, from_disk } = found;
+        let reuse = Reuse { tokens: length, matched, from_disk, resumed: self.half_done(index) };
+        self.seats[index].prompt = self.job(index).prompt;
+        let job = self.job(index);
+        if !std::mem::replace(&mut job.begun, true) {
+            job.task.begin(reuse);
+        }
+        Ok(())
+    }
+
+    /// Saves what a seat is about to lose, and what another seat has of its new prompt.
+    fn vacate(&mut self, index: usize, tokens: &[u32]) -> Result<()> {
+        self.leave_step(index);
+        let shared = self.runner.sequence(index).shares(tokens);
+        // An answer that the conversation has not taken up as it was is of no use to anyone.
+        if shared + LEAST_GAIN <= self.seats[index].prompt {
+            self.keep(index)?;
+        }
+        let others = (0..self.seats.len()).filter(|&other| other != index);
+        let donor = others.map(|other| (self.runner.sequence(other).shares(tokens), other)).max();
+        if let Some((length, donor)) = donor.filter(|donor| donor.0 >= shared + LEAST_GAIN) {
+            self.share(donor, length)?;
+        }
+        // A seat that was longer than its new request holds memory that others may need.
+        let taken = (0..self.seats.len()).filter(|&it| !self.is_free(it)).map(|it| self.claim(it));
+        let mostly_waste =
+            self.runner.price(2 * tokens.len() + 256) < self.claim(index) && shared < LEAST_GAIN;
+        if !self.reuses || mostly_waste || taken.sum::<u64>() > self.runner.room() {
+            self.share(index, shared)?;
+            self.clear(index)?;
+        }
+        Ok(())
+    }
+
+    fn restore(&mut self, index: usize, tokens: &[u32]) -> Result<Found> {
+        if let Some(cache) = &mut self.cache {
+            return cache.restore(&mut *self.runner, index, tokens);
+        }
+        let sequence = self.runner.sequence(index);
+        let matched = sequence.shares(tokens);
+        let length = if sequence.rewinds_to(self.runner.groups(), matched) { matched } else { 0 };
+        self.runner.graft(index, &tokens[..length])?;
+        Ok(Found { length, matched, from_disk: false })
+    }
+}
+
+/// The last token runs even if it is cached, because its logits are needed.
+fn reusable(tokens: &[u32]) -> &[u32] {
+    &tokens[..tokens.len() - 1]
+}

@@ -1,0 +1,202 @@
+//! Runs many requests on one engine.
+//!
+//! A request waits for a *seat*, which is one of the engine's sequences. A seat keeps its keys and
+//! values when its request ends, and they go to the prompt cache only if they would be lost.
+
+mod admission;
+mod checkpoints;
+mod lanes;
+mod room;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use self::lanes::{Prefill, Turn};
+use crate::{Error, PromptCache, Runner, Stored};
+
+/// A request, as the scheduler sees it.
+pub trait Task {
+    /// Whether nobody waits for it any more.
+    fn is_abandoned(&self) -> bool;
+
+    /// Whether a token ends a message. Later prompts tend to part from this one just there.
+    fn ends_message(&self, token: u32) -> bool;
+
+    /// It has a seat for the first time.
+    fn begin(&mut self, reuse: Reuse);
+
+    /// This many tokens' worth of the prompt are done, the reused ones among them.
+    fn progress(&mut self, done: usize);
+
+    /// Chooses the token that follows these, or ends the request. No more than the context's
+    /// tokens may come to be.
+    fn next(&mut self, logits: &mut [f32], tokens: &[u32]) -> Option<u32>;
+}
+
+/// What a request found of its prompt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reuse {
+    /// The tokens that need no computing.
+    pub tokens: usize,
+    /// Where the prompt parts from all that is kept.
+    pub matched: usize,
+    pub from_disk: bool,
+    /// Tokens' worth of a half-finished step that it took over.
+    pub resumed: usize,
+}
+
+#[derive(Clone, Debug)]
+pub enum Ending {
+    Done,
+    Abandoned,
+    Failed(Arc<Error>),
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub waiting: usize,
+    pub running: usize,
+    pub stored: Stored,
+}
+
+struct Job<T> {
+    task: T,
+    /// The prompt's, and those chosen since.
+    tokens: Vec<u32>,
+    prompt: usize,
+    /// Its place in the order of arrival.
+    number: u64,
+    begun: bool,
+    /// Whether all tokens but the last are in its sequence, and that one was chosen.
+    decoding: bool,
+}
+
+struct Seat<T> {
+    job: Option<Job<T>>,
+    used: SystemTime,
+    /// The length of its latest prompt.
+    prompt: usize,
+    /// The lengths to save before the sequence grows too long to be rewound to them, in order.
+    checkpoints: Vec<usize>,
+    /// The longest of those that have been saved.
+    saved: usize,
+}
+
+pub struct Scheduler<T> {
+    runner: Box<dyn Runner>,
+    /// Without it, each seat can still be continued.
+    cache: Option<PromptCache>,
+    /// Whether anything is reused at all.
+    reuses: bool,
+    seats: Vec<Seat<T>>,
+    waiting: VecDeque<Job<T>>,
+    arrivals: u64,
+    /// The unfinished step of short prompts, and that of long ones.
+    prefills: [Option<Prefill>; 2],
+    turn: Turn,
+    ended: Vec<(T, Ending)>,
+}
+
+impl<T: Task> Scheduler<T> {
+    pub fn new(runner: Box<dyn Runner>) -> Self {
+        let seat = |_| Seat {
+            job: None,
+            used: SystemTime::UNIX_EPOCH,
+            prompt: 0,
+            checkpoints: Vec::new(),
+            saved: 0,
+        };
+        Self {
+            seats: (0..runner.plan().sequences).map(seat).collect(),
+            runner,
+            cache: None,
+            reuses: true,
+            waiting: VecDeque::new(),
+            arrivals: 0,
+            prefills: [None, None],
+            turn: Turn::default(),
+            ended: Vec::new(),
+        }
+    }
+
+    /// With none, every prompt is computed whole.
+    pub fn with_cache(self, cache: Option<PromptCache>) -> Self {
+        Self { reuses: cache.is_some(), cache, ..self }
+    }
+
+    pub fn runner(&self) -> &dyn Runner {
+        &*self.runner
+    }
+
+    /// For running steps directly, while there is no request.
+    pub fn runner_mut(&mut self) -> &mut dyn Runner {
+        (0..self.prefills.len()).for_each(|lane| self.cancel(lane));
+        self.seats.iter_mut().for_each(|seat| seat.checkpoints.clear());
+        &mut *self.runner
+    }
+
+    /// The prompt must have one token at least, and fit the context and the vocabulary.
+    pub fn submit(&mut self, tokens: Vec<u32>, task: T) {
+        let (prompt, number) = (tokens.len(), self.arrivals);
+        self.waiting.push_back(Job { task, tokens, prompt, number, begun: false, decoding: false });
+        self.arrivals += 1;
+    }
+
+    pub fn load(&self) -> Load {
+        let stored = self.cache.as_ref().map(PromptCache::stored).unwrap_or_default();
+        Load { waiting: self.waiting.len(), running: self.running().count(), stored }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running().next().is_none()
+    }
+
+    /// Runs a layer of a prefill, or a token of every request that decodes. Returns the requests
+    /// that have ended.
+    pub fn tick(&mut self) -> Vec<(T, Ending)> {
+        self.end_all(Ending::Abandoned, T::is_abandoned);
+        if let Err(error) = self.admit().and_then(|()| self.work()) {
+            // Any of the steps may be left half done, and nothing tells whose read it was.
+            let ending = Ending::Failed(Arc::new(error));
+            (0..self.prefills.len()).for_each(|lane| self.cancel(lane));
+            for index in Vec::from_iter(self.running().map(|(index, _)| index)) {
+                self.end(index, ending.clone());
+                let _ = self.clear(index);
+            }
+        }
+        std::mem::take(&mut self.ended)
+    }
+
+    /// Gives up every request.
+    pub fn abandon(&mut self) -> Vec<(T, Ending)> {
+        self.end_all(Ending::Abandoned, |_| true);
+        std::mem::take(&mut self.ended)
+    }
+
+    fn end_all(&mut self, ending: Ending, which: impl Fn(&T) -> bool) {
+        for index in 0..self.seats.len() {
+            if self.seats[index].job.as_ref().is_some_and(|job| which(&job.task)) {
+                self.end(index, ending.clone());
+            }
+        }
+        while let Some(at) = self.waiting.iter().position(|job| which(&job.task)) {
+            self.ended.extend(self.waiting.remove(at).map(|job| (job.task, ending.clone())));
+        }
+    }
+
+    fn end(&mut self, index: usize, ending: Ending) {
+        let seat = &mut self.seats[index];
+        seat.used = SystemTime::now();
+        self.ended.extend(seat.job.take().map(|job| (job.task, ending)));
+    }
+
+    /// Each with its seat.
+    fn running(&self) -> impl Iterator<Item = (usize, &Job<T>)> {
+        self.seats.iter().enumerate().filter_map(|(index, seat)| Some((index, seat.job.as_ref()?)))
+    }
+
+    fn job(&mut self, index: usize) -> &mut Job<T> {
+        self.seats[index].job.as_mut().expect("the seat is taken")
+    }
+}

@@ -1,0 +1,104 @@
+//! Keeps the seats and the prompt cache inside the memory that the plan has for them.
+
+use std::time::SystemTime;
+
+use super::checkpoints::LEAST_GAIN;
+use super::{Scheduler, Task};
+use crate::prompts::rank;
+use crate::{PromptCache, Result};
+
+impl<T: Task> Scheduler<T> {
+    /// What a seat takes once all of its request's tokens are in it.
+    pub(super) fn claim(&self, index: usize) -> u64 {
+        let wanted = self.seats[index].job.as_ref().map_or(0, |job| job.tokens.len());
+        self.runner.price(wanted.max(self.runner.sequence(index).touched))
+    }
+
+    /// Whether a seat can be given to a request, or emptied.
+    pub(super) fn is_free(&self, index: usize) -> bool {
+        self.seats[index].job.is_none() && !self.in_step(index).is_some_and(|it| self.is_live(it.0))
+    }
+
+    pub(super) fn rank(&self, index: usize) -> SystemTime {
+        match self.runner.sequence(index).written {
+            0 => SystemTime::UNIX_EPOCH,
+            written => rank(self.seats[index].used, written),
+        }
+    }
+
+    /// Moves things out, the least valuable first, until every claim is met. If the requests alone
+    /// are too much, the youngest goes back to wait.
+    pub(super) fn fit(&mut self) -> Result<()> {
+        while self.claims() + self.load().stored.memory_bytes > self.runner.room() {
+            let idle = (0..self.seats.len()).filter(|&it| self.is_free(it) && self.claim(it) > 0);
+            let idle = idle.min_by_key(|&index| self.rank(index));
+            let piece = self.cache.as_ref().and_then(PromptCache::lowest_rank);
+            if let Some(index) = idle.filter(|&it| piece.is_none_or(|piece| self.rank(it) <= piece))
+            {
+                self.keep(index)?;
+                self.clear(index)?;
+            } else if let Some(cache) = self.cache.as_mut().filter(|_| piece.is_some()) {
+                cache.spill(&mut *self.runner)?;
+            } else {
+                let movable = self.running().filter(|&(index, _)| self.in_step(index).is_none());
+                let (index, _) =
+                    movable.max_by_key(|(_, job)| job.number).expect("the steps fitted");
+                let mut job = self.seats[index].job.take().expect("the seat is taken");
+                (job.decoding, self.seats[index].used) = (false, SystemTime::now());
+                self.waiting.push_front(job);
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts all that is worth keeping on the disk, for the next start.
+    pub fn persist(&mut self) -> Result<()> {
+        if !self.cache.as_ref().is_some_and(PromptCache::has_disk) {
+            return Ok(());
+        }
+        (0..self.seats.len()).try_for_each(|index| self.keep(index))?;
+        while let Some(cache) = self.cache.as_mut().filter(|it| it.lowest_rank().is_some()) {
+            cache.spill(&mut *self.runner)?;
+        }
+        Ok(())
+    }
+
+    /// Saves all of a seat.
+    pub(super) fn keep(&mut self, index: usize) -> Result<()> {
+        self.share(index, self.runner.sequence(index).tokens.len())
+    }
+
+    /// Saves a seat's first tokens, with the checkpoints among them.
+    pub(super) fn share(&mut self, index: usize, length: usize) -> Result<()> {
+        if length < LEAST_GAIN {
+            return Ok(());
+        }
+        self.save(index, length, false)?;
+        let mut checkpoints =
+            self.seats[index].checkpoints.clone().into_iter().filter(|&it| it < length);
+        checkpoints.try_for_each(|checkpoint| self.save(index, checkpoint, true))
+    }
+
+    pub(super) fn save(&mut self, index: usize, length: usize, checkpoint: bool) -> Result<()> {
+        let limit = self.runner.room().saturating_sub(self.claims());
+        let Some(cache) = &mut self.cache else { return Ok(()) };
+        cache.memory_limit = limit;
+        cache.save(&mut *self.runner, index, length, checkpoint)
+    }
+
+    pub(super) fn clear(&mut self, index: usize) -> Result<()> {
+        self.leave_step(index);
+        self.seats[index].checkpoints.clear();
+        self.runner.clear(index)
+    }
+
+    pub(super) fn leave_step(&mut self, index: usize) {
+        if let Some((lane, _)) = self.in_step(index) {
+            self.cancel(lane);
+        }
+    }
+
+    fn claims(&self) -> u64 {
+        (0..self.seats.len()).map(|index| self.claim(index)).sum()
+    }
+}

@@ -1,0 +1,72 @@
+use axum::http::StatusCode;
+use siskin_chat::{Error, Finish};
+
+/// An error, before it takes a protocol's form.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    pub status: StatusCode,
+    pub message: String,
+    /// The field that is to blame.
+    pub field: Option<String>,
+    pub code: Option<&'static str>,
+}
+
+pub type Result<T, E = Refusal> = std::result::Result<T, E>;
+
+/// What a protocol calls the parts of a request.
+pub struct Names {
+    pub prompt: &'static str,
+    pub schema: &'static str,
+}
+
+impl Refusal {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), field: None, code: None }
+    }
+
+    pub fn invalid(field: &str, problem: impl std::fmt::Display) -> Self {
+        Self {
+            field: Some(field.into()),
+            ..Self::new(StatusCode::BAD_REQUEST, format!("`{field}` {problem}"))
+        }
+    }
+
+    pub fn stopping() -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down. Try again later.")
+    }
+
+    pub fn unprepared(error: Error, names: &Names) -> Self {
+        let field = match error {
+            // Agents look for these words, and then shorten the conversation.
+            Error::Engine(siskin_engine::Error::ContextFull { tokens, context }) => {
+                let message = format!(
+                    "prompt is too long: {tokens} tokens > {context} maximum. \
+                     Shorten it, or start Siskin with a larger --context."
+                );
+                return Self {
+                    message,
+                    code: Some("context_length_exceeded"),
+                    ..Self::invalid(names.prompt, "")
+                };
+            }
+            Error::Calls(_) => "tool_choice",
+            Error::Text(siskin_text::Error::NoTools) => "tools",
+            Error::Text(siskin_text::Error::Grammar(_)) => names.schema,
+            Error::Bias(_) => "logit_bias",
+            _ => names.prompt,
+        };
+        Self::invalid(field, format_args!("cannot be served: {error}"))
+    }
+
+    /// The refusal that an answer's end amounts to, if it was no proper one.
+    pub fn unfinished(finish: &Finish) -> Option<Self> {
+        match finish {
+            Finish::Abandoned => Some(Self::stopping()),
+            Finish::Failed(error) => {
+                Some(Self::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))
+            }
+            Finish::Unenforceable(cause) => Some(Self::new(StatusCode::BAD_REQUEST, cause)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Listens, and runs the HTTP side on a thread of its own while the caller's runs the engine.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+use axum::serve::ListenerExt;
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+
+use crate::desk::SharedMetrics;
+use crate::http::{self, Front};
+use crate::{Access, Desk, Served};
+
+/// How long clients get to take their last events.
+const FAREWELL: Duration = Duration::from_secs(2);
+/// Templates and schemas are walked by recursion.
+const STACK_BYTES: usize = 32 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub access: Access,
+    /// The most requests at once, running or waiting.
+    pub capacity: usize,
+    /// The longest silence in a stream.
+    pub keep_alive: Duration,
+}
+
+pub struct Server {
+    listener: TcpListener,
+    settings: Settings,
+}
+
+impl Server {
+    pub fn new(listener: TcpListener, settings: Settings) -> Self {
+        Self { listener, settings }
+    }
+
+    /// Serves for as long as `engine` runs. Once `stop` has ended, the order to stop is on its desk.
+    pub fn run<T>(
+        self,
+        served: Served,
+        stop: impl Future<Output = ()> + Send + 'static,
+        engine: impl FnOnce(Desk) -> T,
+    ) -> io::Result<T> {
+        // One request is prepared at a time, which bounds the memory that takes.
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .max_blocking_threads(1)
+            .thread_stack_size(STACK_BYTES)
+            .enable_all()
+            .build()?;
+        let (address, log): (SocketAddr, _) = (self.listener.local_addr()?, served.log.clone());
+        self.listener.set_nonblocking(true)?;
+        let listener =
+            runtime.block_on(async { tokio::net::TcpListener::from_std(self.listener) })?;
+        let mut stop = Box::pin(stop);
+        // Polling it once installs any handlers of signals, before anyone is told to come.
+        if runtime.block_on(async { stop.as_mut().now_or_never() }).is_some() {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+        log(&format!("Serving {} at http://{address}/v1", served.name));
+
+        let ((outbox, inbox), metrics) = (channel(), SharedMetrics::default());
+        let front = Front::new(served, self.settings, address, outbox.clone(), metrics.clone());
+        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let (running, ended) = oneshot::channel::<()>();
+        let serve = async {
+            tokio::spawn(async move {
+                stop.await;
+                drop(outbox.send(None));
+            });
+            let (closing, closed) = oneshot::channel::<()>();
+            let server = axum::serve(listener, http::routes(Arc::new(front)))
+                .with_graceful_shutdown(async { drop(closed.await) });
+            let server = tokio::spawn(server.into_future());
+            drop((ended.await, closing));
+            drop(tokio::time::timeout(FAREWELL, server).await);
+        };
+        let outcome = std::thread::scope(|scope| {
+            // It goes when the engine does, even in a panic.
+            let _running = running;
+            scope.spawn(|| runtime.block_on(serve));
+            engine(Desk { inbox, metrics, log })
+        });
+        runtime.shutdown_background();
+        Ok(outcome)
+    }
+}
+
+/// Ends at Ctrl-C, or when the system asks the process to end.
+pub async fn signal() {
+    #[cfg(unix)]
+    let terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate());
+    #[cfg(windows)]
+    let terminate = tokio::signal::windows::ctrl_close();
+    let terminated = async { terminate.ok()?.recv().await };
+    tokio::select! {
+        Some(()) = terminated => {}
+        Ok(()) = tokio::signal::ctrl_c() => {}
+        else => std::future::pending().await,
+    }
+}

@@ -1,0 +1,7 @@
+//! The server, over HTTP: with a scripted model in this process, and as the command.
+
+mod client;
+mod guards;
+mod process;
+mod protocols;
+mod scripted;

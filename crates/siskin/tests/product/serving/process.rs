@@ -1,0 +1,212 @@
+//! `siskin serve`, with a tiny model.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+use std::process::{Child, ChildStderr};
+
+use serde_json::{Value, json};
+
+use super::client::{CHAT, COMPLETIONS, Client, MESSAGES, hello};
+use crate::support::{Siskin, copy_of, fixture, text};
+
+struct Serving {
+    child: Child,
+    log: BufReader<ChildStderr>,
+    client: Client,
+}
+
+impl Serving {
+    fn start(siskin: &Siskin, model: &Path, flags: &[&str]) -> Self {
+        let arguments =
+            [&["serve", text(model), "--port=0", "--device=cpu", "--threads=1"], flags].concat();
+        let mut child = siskin.command(&arguments).spawn().unwrap();
+        let mut log = BufReader::new(child.stderr.take().unwrap());
+        let line = (&mut log)
+            .lines()
+            .map(Result::unwrap)
+            .find(|it| it.contains("http://") || it.contains("error"))
+            .unwrap();
+        let address = line.split("http://").nth(1).expect(&line).trim_end_matches("/v1");
+        Self { client: Client(address.parse().unwrap()), child, log }
+    }
+
+    /// Sends SIGTERM, and returns the log.
+    #[cfg(unix)]
+    fn stop(mut self) -> String {
+        let kill = std::process::Command::new("sh")
+            .args(["-c", &format!("kill {}", self.child.id())])
+            .status();
+        assert!(kill.unwrap().success() && self.child.wait().unwrap().success());
+        let mut log = String::new();
+        self.log.read_to_string(&mut log).unwrap();
+        log
+    }
+}
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+fn prose() -> String {
+    fs::read_to_string(fixture("prose.txt")).unwrap()
+}
+
+fn cached(answer: &Value) -> u64 {
+    answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap()
+}
+
+#[cfg(unix)]
+#[test]
+fn a_conversation_is_warm_after_sigterm_and_the_log_has_none_of_its_text() {
+    let (siskin, model) = (Siskin::new(), fixture("gemma4/hf"));
+    let mut messages =
+        vec![json!({ "role": "user", "content": format!("PRIVATE {}", &prose()[..1500]) })];
+    let ask = |server: &Serving, messages: &[Value]| {
+        server.client.ask(CHAT, &json!({ "messages": messages, "max_tokens": 8, "temperature": 0 }))
+    };
+    let server = Serving::start(&siskin, &model, &[]);
+    let first = ask(&server, &messages);
+    server
+        .client
+        .post(
+            CHAT,
+            &json!({ "messages": [{ "role": "user", "content": [{ "type": "PRIVATE" }] }] }),
+        )
+        .refuses(400, &[]);
+    let log = server.stop();
+    assert!(
+        log.contains("0 reused, match ended at 0")
+            && log.contains("400")
+            && !log.contains("PRIVATE"),
+        "{log}"
+    );
+
+    messages.extend([
+        json!({ "role": "assistant", "content": "So." }),
+        json!({ "role": "user", "content": "Why?" }),
+    ]);
+    let server = Serving::start(&siskin, &model, &[]);
+    let second = ask(&server, &messages);
+    assert!(cached(&second) + 15 > first["usage"]["prompt_tokens"].as_u64().unwrap(), "{second}");
+    assert!(
+        server
+            .client
+            .get("/metrics")
+            .body
+            .contains(&format!("\nsiskin_cached_tokens_total {}\n", cached(&second)))
+    );
+    assert!(server.stop().contains(&format!("{} reused from disk", cached(&second))));
+
+    let server = Serving::start(&siskin, &model, &["--prompt-cache=off"]);
+    for cold in [ask(&server, &messages), ask(&server, &messages)] {
+        assert_eq!((cached(&cold), &cold["choices"]), (0, &second["choices"]));
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn sigterm_ends_a_stream_with_an_error_and_the_process_with_success() {
+    let siskin = Siskin::new();
+    let server = Serving::start(
+        &siskin,
+        &fixture("granite/hf"),
+        &["--context=8192", "--prompt-cache=memory"],
+    );
+    let body = hello(
+        COMPLETIONS,
+        json!({ "stream": true, "max_tokens": 8000, "logit_bias": { "70": 100 } }),
+    );
+    let mut connection = server.client.open(COMPLETIONS, &body);
+    connection.wait_for("200 OK");
+    server.stop();
+    assert!(
+        connection.rest().contains("shutting down") && !siskin.home.path().join("prompts").exists()
+    );
+}
+
+#[test]
+fn requests_that_differ_in_the_billing_header_share_the_cache_and_a_seed_repeats() {
+    let siskin = Siskin::new();
+    let server = Serving::start(&siskin, &fixture("granite/hf"), &[]);
+    let [_, second, third] = [("a", 1), ("b", 1), ("c", 2)].map(|(nonce, seed)| {
+        let system = json!([{ "type": "text", "text": format!("x-anthropic-billing-header: {nonce}") }, { "type": "text", "text": &prose()[..300] }]);
+        server.client.ask(MESSAGES, &hello(MESSAGES, json!({ "system": system, "max_tokens": 9, "temperature": 9, "seed": seed })))
+    });
+    assert!(
+        second["usage"]["input_tokens"] == 1 && second["content"] != third["content"],
+        "{second}"
+    );
+    let again = |_| {
+        server.client.ask(CHAT, &hello(CHAT, json!({ "max_tokens": 9, "temperature": 9, "seed": 1 })))["choices"].take()
+    };
+    assert_eq!(again(0), again(1));
+}
+
+#[test]
+fn a_read_that_fails_is_an_error_event_and_the_next_request_is_served() {
+    let (siskin, model) = (Siskin::new(), copy_of("granite/hf"));
+    let plan = siskin.json(&[
+        "plan",
+        text(model.path()),
+        "--json",
+        "--parallel=8",
+        "--context=64",
+        "--device=cpu",
+        "--threads=1",
+    ]);
+    // A budget in whole MiB would leave room for all of this model's experts.
+    let accepts = |budget: u64| {
+        let flags = [
+            "plan",
+            text(model.path()),
+            "--json",
+            "--parallel=8",
+            "--context=64",
+            "--device=cpu",
+            "--threads=1",
+            &format!("--memory={budget}B"),
+        ];
+        siskin.run_with_input(&flags, b"").code == Some(0)
+    };
+    let least = plan["least_budget_bytes"].as_u64().unwrap();
+    let least = (12..20)
+        .rev()
+        .fold(least, |it, power| if accepts(it - (1 << power)) { it - (1 << power) } else { it });
+    let server = Serving::start(
+        &siskin,
+        model.path(),
+        &["--context=64", &format!("--memory={least}B"), "--prompt-cache=off"],
+    );
+
+    let (body, weights) = (
+        hello(CHAT, json!({ "max_tokens": 5, "temperature": 0 })),
+        model.path().join("model.safetensors"),
+    );
+    let (before, bytes) = (server.client.ask(CHAT, &body), fs::read(&weights).unwrap());
+    fs::write(&weights, b"").unwrap();
+    let events = server.client.stream(CHAT, &body);
+    assert!(
+        events.last().unwrap()["error"]["message"].as_str().unwrap().contains("model.safetensors"),
+        "{events:?}"
+    );
+    fs::write(&weights, bytes).unwrap();
+    assert_eq!(server.client.ask(CHAT, &body)["choices"], before["choices"]);
+}
+
+#[test]
+fn an_open_address_without_a_key_or_a_taken_port_is_refused_before_loading() {
+    let (siskin, taken) = (Siskin::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    siskin.refuses(&["serve", "absent", "--host=0.0.0.0"], &["--api-key"]);
+    siskin.refuses(&["serve", "absent", "--api-key="], &["--api-key"]);
+    siskin.refuses(
+        &["serve", "absent", &format!("--port={}", taken.local_addr().unwrap().port())],
+        &["--port"],
+    );
+    siskin.refuses(
+        &["serve", "granite/hf", "--port=0", "--device=cpu", "--parallel=0"],
+        &["--parallel"],
+    );
+}

@@ -1,0 +1,162 @@
+//! Finds the calls in an answer as it comes. Text passes at once. A call is held until it is
+//! whole, so that one that cannot be parsed can still come back as text.
+
+use super::values::{Halt, Reader};
+use super::{Dialect, GEMMA_QUOTE, syntax};
+use crate::{Output, Tokenizer, Tool};
+
+/// A noncharacter that precedes the spelling of a marker's own token, and no look-alike.
+pub const MARK: char = '\u{fdd1}';
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Start,
+    Text,
+    /// The text that is held begins with this many bytes of a call's opening.
+    Call(usize),
+    /// The answer begins with JSON, which is a call only if it names a tool.
+    Unmarked,
+    AfterCall,
+}
+
+pub struct Scanner {
+    pub dialect: Dialect,
+    tools: Vec<Tool>,
+    /// The markers that are tokens.
+    markers: Vec<(u32, String)>,
+    openers: Vec<String>,
+    closers: Vec<String>,
+    quote: String,
+    place: Place,
+    held: String,
+}
+
+impl Scanner {
+    pub fn new(dialect: Dialect, tools: Vec<Tool>, tokenizer: &Tokenizer) -> Self {
+        let mut markers = Vec::new();
+        let mut spell = |spelling: &&str| match tokenizer.marker(spelling) {
+            Some(id) => {
+                markers.push((id, format!("{MARK}{spelling}")));
+                format!("{MARK}{spelling}")
+            }
+            None => spelling.to_string(),
+        };
+        let [openers, closers, _] = [dialect.openers(), dialect.closers(), dialect.inner()]
+            .map(|it| Vec::from_iter(it.iter().map(&mut spell)));
+        let quote = spell(&GEMMA_QUOTE);
+        Self {
+            dialect,
+            tools,
+            markers,
+            openers,
+            closers,
+            quote,
+            place: Place::Start,
+            held: String::new(),
+        }
+    }
+
+    /// What to push in place of a token's text, if it is one of the dialect's markers.
+    pub fn marker(&self, token: u32) -> Option<&str> {
+        self.markers.iter().find(|marker| marker.0 == token).map(|marker| &*marker.1)
+    }
+
+    pub fn opener(&self) -> &str {
+        &self.openers[0]
+    }
+
+    pub fn is_in_call(&self) -> bool {
+        matches!(self.place, Place::Call(_))
+    }
+
+    pub fn push(&mut self, text: &str) -> Vec<Output> {
+        self.held += text;
+        let mut found = Vec::new();
+        while self.advance(&mut found, false) {}
+        found
+    }
+
+    /// A call that was `cut` short is dropped. One that the model itself left unfinished is text.
+    pub fn finish(&mut self, cut: bool) -> Vec<Output> {
+        let mut found = Vec::new();
+        let names_tool =
+            || self.tools.iter().any(|tool| self.held.contains(&format!("\"{}\"", tool.name)));
+        if !(cut && (self.is_in_call() || self.place == Place::Unmarked && names_tool())) {
+            while self.advance(&mut found, true) {}
+        }
+        found
+    }
+
+    /// Tells whether there may be more to do with what is held.
+    fn advance(&mut self, found: &mut Vec<Output>, last: bool) -> bool {
+        let blank = self.held.len() - self.held.trim_start().len();
+        let rest = &self.held[blank..];
+        match self.place {
+            Place::Start if rest.is_empty() && !last => return false,
+            Place::Start
+                if rest.starts_with(['{', '['])
+                    && matches!(self.dialect, Dialect::Llama | Dialect::Granite) =>
+            {
+                self.place = Place::Unmarked;
+            }
+            Place::Start => self.place = Place::Text,
+            Place::Text => return self.pass_text(found, last),
+            Place::Call(start) => return self.read_call(start, found, last),
+            Place::Unmarked => return self.read_call(0, found, last),
+            Place::AfterCall => {
+                if let Some(closer) = self.closers.iter().find(|closer| rest.starts_with(*closer)) {
+                    self.held.drain(..blank + closer.len());
+                } else if self.dialect.separator().is_some_and(|it| rest.starts_with(it)) {
+                    self.place = Place::Call(blank + 1);
+                } else if self.closers.iter().any(|closer| closer.starts_with(rest))
+                    || rest.is_empty()
+                {
+                    return false;
+                } else {
+                    self.held.drain(..blank);
+                    self.place = Place::Text;
+                }
+            }
+        }
+        true
+    }
+
+    /// Holds back white space, which belongs to a call if one follows, and half an opener.
+    fn pass_text(&mut self, found: &mut Vec<Output>, last: bool) -> bool {
+        let opening =
+            self.openers.iter().filter_map(|it| Some((self.held.find(it)?, it.len()))).min();
+        let may_open = |&at: &usize| self.openers.iter().any(|it| it.starts_with(&self.held[at..]));
+        let doubtful =
+            || self.held.char_indices().map(|it| it.0).find(may_open).unwrap_or(self.held.len());
+        let passed = match opening {
+            None if last => self.held.len(),
+            _ => self.held[..opening.map_or_else(doubtful, |it| it.0)].trim_end().len(),
+        };
+        self.pass(passed, found);
+        self.place = opening.map_or(Place::Text, |(at, length)| Place::Call(at + length - passed));
+        opening.is_some()
+    }
+
+    fn read_call(&mut self, start: usize, found: &mut Vec<Output>, last: bool) -> bool {
+        let mut reader = Reader { rest: &self.held[start..], quote: &self.quote };
+        match syntax::call(self.dialect, &mut reader, &self.tools) {
+            Ok(call)
+                if self.is_in_call() || self.tools.iter().any(|tool| tool.name == call.name) =>
+            {
+                found.push(Output::Call(call));
+                (self.held, self.place) = (reader.rest.into(), Place::AfterCall);
+            }
+            Err(Halt::Unfinished) if !last => return false,
+            _ => {
+                self.pass(start, found);
+                self.place = Place::Text;
+            }
+        }
+        true
+    }
+
+    fn pass(&mut self, length: usize, found: &mut Vec<Output>) {
+        let text = String::from_iter(self.held.drain(..length).filter(|&it| it != MARK));
+        found.extend(Some(text).filter(|text| !text.is_empty()).map(Output::Answer));
+    }
+}

@@ -1,0 +1,149 @@
+//! Constrained decoding, with random logits for a model.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use siskin_text::{Constraint, Demand, Grammars, Output, Reply, Text};
+
+use crate::calls::{DIALECTS, GEMMA, HARMONY, QWEN, brief};
+use crate::support::{END, VOCABULARY, outputs, text_for, tool};
+
+/// Draws at random among the tokens that the mask leaves, with a liking for those that close.
+fn babble(text: &Text, mut constraint: Constraint, random: &mut fastrand::Rng) -> Vec<u32> {
+    let closing = text.tokenizer.encode("\n</parameter>\n").unwrap();
+    let mut tokens = Vec::new();
+    loop {
+        let mut logits = Vec::from_iter((0..VOCABULARY as u32).map(|token| {
+            let closes = token >= END
+                || text.tokenizer.is_added(token)
+                || matches!(&*text.tokenizer.bytes(token), b"\"" | b"}" | b"]" | b"," | b"\n");
+            random.f32() + if closes && random.bool() { 0.5 } else { 0.0 }
+        }));
+        if let Some(at) = (1..closing.len()).rev().find(|&at| tokens.ends_with(&closing[..at])) {
+            logits[closing[at] as usize] = 2.0;
+        }
+        constraint.mask(&mut logits).unwrap();
+        let [forbidden, token] = [f32::lt, f32::gt].map(|beats| {
+            (0..VOCABULARY)
+                .reduce(|best, it| if beats(&logits[it], &logits[best]) { it } else { best })
+                .unwrap() as u32
+        });
+        assert!(
+            constraint.allows(token).unwrap()
+                && !constraint.allows(forbidden).unwrap()
+                && tokens.len() < 5000
+        );
+        if token == END {
+            return tokens;
+        }
+        constraint.accept(token).unwrap();
+        tokens.push(token);
+    }
+}
+
+fn answers(text: &Arc<Text>, prompt: &str, demand: Demand) -> Vec<Vec<Output>> {
+    let (grammars, mut random) =
+        (Grammars::new(text.clone(), VOCABULARY), fastrand::Rng::with_seed(3));
+    let answer = |_| {
+        let reply =
+            Reply::to_chat(text, &text.tokenizer.encode(prompt).unwrap(), demand.tools.into(), &[]);
+        let tokens = babble(text, grammars.compile(demand, &reply).unwrap(), &mut random);
+        outputs(reply, &tokens, false)
+    };
+    (0..25).map(answer).collect()
+}
+
+fn schema() -> Value {
+    json!({
+        "type": "object",
+        "properties": {
+            "path": { "type": "string", "description": "Any text" },
+            "unit": { "type": "string", "enum": ["m", "ft"] },
+            "near": { "$ref": "#/$defs/place" },
+            "n": { "type": "integer", "minimum": 3, "maximum": 9 },
+        },
+        "required": ["path", "n"],
+        "additionalProperties": false,
+        "$defs": { "place": { "type": "array", "items": { "type": "boolean" }, "maxItems": 2 } },
+    })
+}
+
+fn meets_schema(value: &Value) -> bool {
+    let meets = |(key, value): (&String, &Value)| match &**key {
+        "path" => value.is_string(),
+        "unit" => value == "m" || value == "ft",
+        "near" => {
+            value.as_array().is_some_and(|it| it.len() <= 2 && it.iter().all(Value::is_boolean))
+        }
+        _ => key == "n" && value.as_i64().is_some_and(|n| (3..=9).contains(&n)),
+    };
+    value
+        .as_object()
+        .is_some_and(|it| it.iter().all(meets) && it.contains_key("path") && it.contains_key("n"))
+}
+
+#[test]
+fn a_required_call_is_always_made_and_meets_its_schema_in_every_dialect() {
+    let tools = [tool("read", schema()), tool("get-time", json!({ "properties": {} }))];
+    for dialect in DIALECTS {
+        let demand = Demand { schema: None, tools: &tools, parallel: true, reasons: true };
+        let mut names = std::collections::BTreeSet::new();
+        for answer in answers(&text_for(dialect), "<|start|>assistant", demand) {
+            assert!(matches!(answer.last(), Some(Output::Call(_))), "{dialect}: {answer:?}");
+            for output in answer {
+                match output {
+                    Output::Call(call) if call.name == "get-time" && call.arguments.is_empty() => {
+                        names.insert(call.name)
+                    }
+                    Output::Call(call) if meets_schema(&call.arguments.clone().into()) => {
+                        names.insert(call.name)
+                    }
+                    Output::Reasoning(_) => false,
+                    other => panic!("{dialect}: {other:?}"),
+                };
+            }
+        }
+        assert_eq!(Vec::from_iter(names), ["get-time", "read"], "{dialect}");
+    }
+}
+
+#[test]
+fn an_answer_meets_its_schema_after_any_reasoning() {
+    let schema = schema();
+    for (dialect, prompt, reasons, may_think) in [
+        (QWEN, "<think>\n", true, true),
+        (QWEN, "Q", true, true),
+        (QWEN, "Q", false, false),
+        (GEMMA, "<|channel>thought\n<channel|>", true, false),
+        (GEMMA, "Q", true, true),
+        (HARMONY, "<|start|>assistant", true, true),
+        (HARMONY, "<|start|>assistant<|channel|>final<|message|>", false, false),
+    ] {
+        let demand = Demand { schema: Some(&schema), tools: &[], parallel: false, reasons };
+        let all =
+            Vec::from_iter(answers(&text_for(dialect), prompt, demand).into_iter().map(brief));
+        assert!(may_think || all.iter().all(|it| it[1].is_null()), "{prompt}: {all:?}");
+        for answer in all {
+            let last = answer.as_array().unwrap().last().unwrap().as_str().unwrap();
+            assert!(meets_schema(&serde_json::from_str(last).unwrap()), "{prompt}: {answer}");
+        }
+    }
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
+    let text = text_for(QWEN);
+    let grammars = Grammars::new(text.clone(), VOCABULARY);
+    for (schema, cause) in [
+        (json!({ "type": "array", "uniqueItems": true }), "uniqueItems"),
+        (json!({ "type": "nest" }), "nest"),
+        (json!({ "$ref": "#/nowhere" }), "nowhere"),
+        (json!({ "$ref": "other.json" }), "other.json"),
+        (json!({ "type": "string", "pattern": "(" }), "regex"),
+        (json!(false), "false"),
+    ] {
+        let demand = Demand { schema: Some(&schema), tools: &[], parallel: false, reasons: false };
+        let error = grammars.compile(demand, &Reply::to_raw(&text, &[])).err().unwrap().to_string();
+        assert!(error.contains(cause) && !error.contains("x-guidance"), "{error}");
+    }
+}
