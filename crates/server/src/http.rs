@@ -7,26 +7,22 @@ use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use axum::Router;
-use axum::body::{Body, BodyDataStream, HttpBody};
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use futures_util::{StreamExt, stream};
+use futures_util::stream;
 use serde_json::{Value, json};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use crate::desk::{SharedMetrics, Submission};
-use crate::json::{self, MAX_BODY_BYTES};
+use crate::json;
 use crate::protocols::{self, Endpoint, Exchange, Prepared};
+use crate::queue::{Queue, Ticket};
 use crate::refusal::{Refusal, Result};
 use crate::{Served, Settings};
-
-/// Of all the bodies that are arriving, or that wait to be prepared.
-const BUFFERED_BYTES: usize = 2 * MAX_BODY_BYTES;
-const BODY_TIME: Duration = Duration::from_secs(60);
 
 pub struct Front {
     served: Served,
@@ -35,8 +31,7 @@ pub struct Front {
     started: jiff::Timestamp,
     outbox: Sender<Submission>,
     metrics: SharedMetrics,
-    tickets: Arc<Semaphore>,
-    buffers: Arc<Semaphore>,
+    queue: Queue,
 }
 
 type Shared = State<Arc<Front>>;
@@ -134,11 +129,7 @@ async fn answer(State(front): Shared, endpoint: Endpoint, body: Body) -> Result<
     exchange.whole().map(|whole| reply(&whole))
 }
 
-fn event_stream(
-    exchange: Exchange,
-    ticket: OwnedSemaphorePermit,
-    keep_alive: Duration,
-) -> Response {
+fn event_stream(exchange: Exchange, ticket: Ticket, keep_alive: Duration) -> Response {
     let frames =
         stream::unfold((exchange, Some(ticket)), move |(mut exchange, mut ticket)| async move {
             let deadline = Instant::now() + keep_alive;
@@ -175,18 +166,8 @@ impl Front {
         outbox: Sender<Submission>,
         metrics: SharedMetrics,
     ) -> Self {
-        let [tickets, buffers] =
-            [settings.capacity, BUFFERED_BYTES].map(|it| Arc::new(Semaphore::new(it)));
-        Self {
-            served,
-            settings,
-            address,
-            started: jiff::Timestamp::now(),
-            outbox,
-            metrics,
-            tickets,
-            buffers,
-        }
+        let (queue, started) = (Queue::new(settings.capacity), jiff::Timestamp::now());
+        Self { served, settings, address, started, outbox, metrics, queue }
     }
 
     /// With the fields of both protocols.
@@ -216,65 +197,19 @@ impl Front {
         response
     }
 
-    /// Takes a place in the queue, receives a body, and has it worked on away from this thread.
+    /// Receives a body, and has it worked on away from this thread.
     async fn read<T: Send + 'static>(
         self: &Arc<Self>,
         body: Body,
         work: impl FnOnce(Value, &Served) -> Result<T> + Send + 'static,
-    ) -> Result<(T, OwnedSemaphorePermit)> {
-        let mut parts = body.into_data_stream();
-        let late =
-            |_| Refusal::new(StatusCode::REQUEST_TIMEOUT, "the body took over a minute to arrive.");
-        let (bytes, ticket, _room) =
-            match timeout(BODY_TIME, self.receive(&mut parts)).await.map_err(late)? {
-                Ok(received) => received,
-                Err(refusal) => {
-                    // Most clients read no answer until they have sent everything.
-                    tokio::spawn(timeout(
-                        Duration::from_secs(5),
-                        parts.take_while(|it| std::future::ready(it.is_ok())).count(),
-                    ));
-                    return Err(refusal);
-                }
-            };
-        let front = self.clone();
+    ) -> Result<(T, Ticket)> {
+        let ((bytes, ticket), front) = (self.queue.receive(body).await?, self.clone());
         let done = tokio::task::spawn_blocking(move || {
-            let (_room, body) = (_room, json::parse(&bytes)?);
+            let body = json::parse(&bytes)?;
             drop(bytes);
             Ok((work(body, &front.served)?, ticket))
         });
         done.await
             .map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?
-    }
-
-    async fn receive(
-        &self,
-        parts: &mut BodyDataStream,
-    ) -> Result<(Vec<u8>, OwnedSemaphorePermit, OwnedSemaphorePermit)> {
-        let busy = |_| {
-            Refusal::new(
-                StatusCode::TOO_MANY_REQUESTS,
-                "the queue is full. Try again later, or raise --queue.",
-            )
-        };
-        if HttpBody::size_hint(parts).lower() > MAX_BODY_BYTES as u64 {
-            return Err(json::too_large());
-        }
-        let ticket = self.tickets.clone().try_acquire_owned().map_err(busy)?;
-        let (mut bytes, mut room) =
-            (Vec::new(), self.buffers.clone().try_acquire_many_owned(0).map_err(busy)?);
-        while let Some(part) = parts.next().await {
-            let part = part.map_err(|error| {
-                Refusal::new(StatusCode::BAD_REQUEST, format!("the body broke off: {error}."))
-            })?;
-            if bytes.len() + part.len() > MAX_BODY_BYTES {
-                return Err(json::too_large());
-            }
-            room.merge(
-                self.buffers.clone().try_acquire_many_owned(part.len() as u32).map_err(busy)?,
-            );
-            bytes.extend_from_slice(&part);
-        }
-        Ok((bytes, ticket, room))
     }
 }

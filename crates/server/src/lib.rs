@@ -8,6 +8,7 @@ mod http;
 mod json;
 mod metrics;
 mod protocols;
+mod queue;
 mod refusal;
 mod server;
 

@@ -109,7 +109,7 @@ fn kept_kv_gives_the_answer_of_a_cold_run() {
         }
 
         let cancelled =
-            model.generate(Prompt::Raw(&prose[..900]), &options(), |_| Break(())).unwrap();
+            model.generate(Prompt::Raw(&prose[9..900]), &options(), |_| Break(())).unwrap();
         assert_eq!((cancelled.finish, cancelled.generated_tokens), (Finish::Cancelled, 0));
         assert_eq!(generate(&mut model, Prompt::Raw(&second), &options()).text, cold.text);
     }

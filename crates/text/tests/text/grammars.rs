@@ -20,7 +20,7 @@ fn babble(text: &Text, mut constraint: Constraint, random: &mut fastrand::Rng) -
             random.f32() + if closes && random.bool() { 0.5 } else { 0.0 }
         }));
         if let Some(at) = (1..closing.len()).rev().find(|&at| tokens.ends_with(&closing[..at])) {
-            logits[closing[at] as usize] = 2.0;
+            logits[closing[at] as usize] += if at > 1 || random.bool() { 2.0 } else { 0.0 };
         }
         constraint.mask(&mut logits).unwrap();
         let [forbidden, token] = [f32::lt, f32::gt].map(|beats| {
@@ -28,10 +28,17 @@ fn babble(text: &Text, mut constraint: Constraint, random: &mut fastrand::Rng) -
                 .reduce(|best, it| if beats(&logits[it], &logits[best]) { it } else { best })
                 .unwrap() as u32
         });
+        let verdicts = [token, forbidden].map(|it| constraint.allows(it).unwrap());
+        let said = || {
+            String::from_utf8_lossy(&Vec::from_iter(
+                tokens.iter().flat_map(|&it| text.tokenizer.bytes(it)),
+            ))
+            .into_owned()
+        };
         assert!(
-            constraint.allows(token).unwrap()
-                && !constraint.allows(forbidden).unwrap()
-                && tokens.len() < 5000
+            verdicts == [true, false] && tokens.len() < 5000,
+            "{verdicts:?} {token} {forbidden} after {:?}",
+            said()
         );
         if token == END {
             return tokens;
