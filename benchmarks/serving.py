@@ -28,6 +28,7 @@ Start = Callable[[Path], Server]
 Json = dict[str, Any]
 PROSE = (HERE.parent / "tests/fixtures/prose.txt").read_text("utf-8")
 SENTENCES = re.split(r"(?<=[.?!])\s+", PROSE.strip())
+READING_SECONDS = 5
 
 
 def user(text: str) -> Json:
@@ -58,16 +59,21 @@ def turns(start: Start, home: Path, _round: int) -> Json:
         results[f"{name}_reused"] = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
         results["prompt_tokens"] = answer["usage"]["prompt_tokens"]
 
+    with start(home / "at_once") as server:
+        timed("at_once", server, first_turn(server))
     with start(home / "warm") as server:
-        timed("warm", server, first_turn(server))
+        messages = first_turn(server)
+        time.sleep(READING_SECONDS)
+        timed("warm", server, messages)
     with start(home / "restarted") as server:
         messages = first_turn(server)
+        time.sleep(READING_SECONDS)
     with start(home / "restarted") as server:
         results["disk_mib"] = sum(it.stat().st_size for it in home.glob("restarted/*/*")) >> 20
         timed("restarted", server, messages)
     with start(home / "cold") as server:
         timed("cold", server, messages)
-    for name in ["warm", "restarted"]:
+    for name in ["at_once", "warm", "restarted"]:
         results[f"{name}_gain"] = round(results["cold_seconds"] / results[f"{name}_seconds"], 1)
     return results
 

@@ -4,21 +4,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use siskin_engine::{Ending, Reuse, Sampler, Task, log_sum_exp};
-use siskin_text::{Constraint, Output, Reply, Text};
+use siskin_text::{Chat, Constraint, Message, Output, Reply, Text};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use crate::{Event, Events, Finish, Logprob, Preparer, Request, Summary};
+use crate::{Event, Events, Finish, Logprob, Preparer, Prompt, Request, Summary};
 
 pub struct Generation {
     /// What a log calls it.
     pub label: String,
     text: Arc<Text>,
     context: usize,
-    /// Without its prompt.
     request: Request,
     sampler: Sampler,
     constraint: Option<Constraint>,
     reply: Reply,
+    answer: String,
     calls: usize,
     summary: Summary,
     /// When the stretch of time that is not yet in the summary began.
@@ -44,12 +44,28 @@ impl Generation {
             request,
             constraint,
             reply,
+            answer: String::new(),
             calls: 0,
             summary: Summary { prompt_tokens, ..Summary::default() },
             lap: Instant::now(),
             events,
         };
         (generation, receiver)
+    }
+
+    /// The conversation with its answer, if it is now the user's turn.
+    pub fn conversation(&self) -> Option<Chat> {
+        let Prompt::Chat(chat) = &self.request.prompt else { return None };
+        let is_answered = matches!(
+            self.summary.finish,
+            Finish::EndOfTurn | Finish::StopString(_) | Finish::MaxTokens
+        );
+        (is_answered && !self.answer.is_empty()).then(|| {
+            let mut chat = chat.clone();
+            chat.messages
+                .push(Message::new("assistant", std::mem::take(&mut chat.opening) + &self.answer));
+            chat
+        })
     }
 
     /// Shows the summary to `record`, and then sends it as the last event.
@@ -132,7 +148,11 @@ impl Generation {
     fn emit(&mut self, outputs: Vec<Output>) {
         for output in outputs {
             if self.calls == 0 || self.request.parallel_calls {
-                self.calls += usize::from(matches!(output, Output::Call(_)));
+                match &output {
+                    Output::Answer(text) => self.answer += text,
+                    Output::Call(_) => self.calls += 1,
+                    Output::Reasoning(_) => {}
+                }
                 self.send(Event::Output(output));
             }
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use siskin_engine::Error::{ContextFull, UnknownToken};
-use siskin_text::{Demand, Grammars, Reply, Text, Tool};
+use siskin_text::{Chat, Demand, Grammars, Message, Reply, Text};
 
 use crate::{Error, Events, Generation, Prompt, Request, Result, ToolChoice};
 
@@ -24,25 +24,23 @@ impl Preparer {
 
     /// Returns the prompt's tokens, and the task to submit with them.
     pub fn prepare(&self, mut request: Request) -> Result<(Vec<u32>, Generation, Events)> {
-        let prompt = std::mem::replace(&mut request.prompt, Prompt::Tokens(Vec::new()));
-        let chat = match &prompt {
-            Prompt::Chat(chat) => {
-                Some((chat.tools.clone(), chat.thinking != Some(false), !chat.opening.is_empty()))
-            }
-            Prompt::Raw(_) | Prompt::Tokens(_) => None,
-        };
-        let tokens = self.encode(prompt)?;
+        let tokens = self.encode(request.prompt.clone())?;
         self.check_known(tokens.iter().copied())?;
         self.check_known(request.sampling.biases.iter().map(|bias| bias.0)).map_err(Error::Bias)?;
 
-        let mut reply = Reply::to_raw(&self.text, &request.stop);
-        let (mut tools, reasons, continued) = chat.clone().unwrap_or_default();
-        if chat.is_some() {
-            reply = Reply::to_chat(&self.text, &tokens, tools.clone(), &request.stop);
-            reply = if continued { reply.continued() } else { reply };
-        }
+        let (reply, mut tools, reasons) = match &request.prompt {
+            Prompt::Chat(Chat { tools, thinking, opening, .. }) => {
+                let reply = Reply::to_chat(&self.text, &tokens, tools.clone(), &request.stop);
+                (
+                    if opening.is_empty() { reply } else { reply.continued() },
+                    tools.clone(),
+                    *thinking != Some(false),
+                )
+            }
+            _ => (Reply::to_raw(&self.text, &request.stop), Vec::new(), false),
+        };
         if let ToolChoice::Named(name) = &request.tool_choice {
-            tools.retain(|tool: &Tool| tool.name == *name);
+            tools.retain(|tool| tool.name == *name);
             request.parallel_calls = false;
         }
         let must_call = request.tool_choice != ToolChoice::Auto;
@@ -54,6 +52,20 @@ impl Preparer {
             constraint.transpose().map_err(if must_call { Error::Calls } else { Error::Text })?;
         let (generation, events) = Generation::new(self, request, tokens.len(), reply, constraint);
         Ok((tokens, generation, events))
+    }
+
+    /// The tokens with which a conversation's next prompt will begin, whatever the user says.
+    pub fn foresee(&self, chat: &Chat) -> Option<Vec<u32>> {
+        let [first, second] = ["a", "b"].map(|next| {
+            let mut chat = chat.clone();
+            chat.messages.push(Message::new("user", next));
+            self.text.render(chat).ok()
+        });
+        let (first, second) = (first?, second?);
+        let same = first.bytes().zip(second.bytes()).take_while(|(a, b)| a == b).count();
+        let mut tokens = self.text.tokenizer.encode_shielded(first.get(..same)?).ok()?;
+        tokens.truncate(tokens.iter().rposition(|&token| self.text.ends_message(token))? + 1);
+        Some(tokens).filter(|tokens| tokens.len() < self.context)
     }
 
     /// The number of a prompt's tokens, even if they would not fit.

@@ -27,5 +27,5 @@ pub use routing::{Choice, choose};
 pub use runner::{Feed, Runner, Statistics};
 pub use sampler::{Sampler, Sampling, log_sum_exp, most_likely};
 pub use scheduler::{Ending, Load, Reuse, Scheduler, Task};
-pub use sequence::{Group, Sequence};
+pub use sequence::{Group, Sequence, common_prefix};
 pub use step::{Phase, Segment, Step};

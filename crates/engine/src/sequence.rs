@@ -121,6 +121,6 @@ impl Sequence {
     }
 }
 
-pub(crate) fn common_prefix(first: &[u32], second: &[u32]) -> usize {
+pub fn common_prefix(first: &[u32], second: &[u32]) -> usize {
     first.iter().zip(second).take_while(|(first, second)| first == second).count()
 }

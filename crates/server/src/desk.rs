@@ -1,13 +1,18 @@
 //! The engine's side of the server.
 
-use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use siskin_chat::{Finish, Generation, Summary};
 use siskin_engine::{Ending, Reuse, Scheduler};
 
-use crate::Log;
+use crate::Served;
+use crate::foresight::Foresight;
 use crate::metrics::{Metrics, finish_name};
+
+/// A program sends its next request at once, and that is done sooner in one step than in two.
+const LULL: Duration = Duration::from_millis(300);
 
 /// A prompt's tokens and its task, or else the order to stop.
 pub type Submission = Option<(Vec<u32>, Generation)>;
@@ -24,27 +29,33 @@ impl SharedMetrics {
 pub struct Desk {
     pub inbox: Receiver<Submission>,
     pub(crate) metrics: SharedMetrics,
-    pub(crate) log: Log,
+    pub(crate) served: Arc<Served>,
 }
 
 impl Desk {
     /// Answers until the order to stop, and then saves the prompt cache.
     pub fn work(self, scheduler: &mut Scheduler<Generation>) -> siskin_engine::Result<()> {
+        let mut foresight = Foresight::default();
         loop {
-            let next = match scheduler.is_idle() {
-                true => self.inbox.recv().map_err(TryRecvError::from),
-                false => self.inbox.try_recv(),
+            let wait = match scheduler.is_idle() {
+                true if foresight.has_work() => LULL,
+                true => Duration::MAX,
+                false => Duration::ZERO,
             };
-            match next {
-                Ok(Some((tokens, generation))) => scheduler.submit(tokens, generation),
-                Ok(None) | Err(TryRecvError::Disconnected) => break,
-                Err(TryRecvError::Empty) => self.tick(scheduler),
+            match self.inbox.recv_timeout(wait) {
+                Ok(Some((tokens, generation))) => {
+                    foresight.give_way(&tokens);
+                    scheduler.submit(tokens, generation);
+                }
+                Ok(None) | Err(RecvTimeoutError::Disconnected) => break,
+                Err(_) if scheduler.is_idle() => foresight.start(&self.served.preparer, scheduler),
+                Err(_) => self.tick(scheduler, &mut foresight),
             }
         }
-        scheduler
-            .abandon()
-            .into_iter()
-            .for_each(|(generation, ending)| self.end(generation, ending));
+        for (generation, ending) in scheduler.abandon().into_iter().filter(|it| is_a_clients(&it.0))
+        {
+            self.end(generation, ending);
+        }
         drop(self);
         scheduler.persist()
     }
@@ -53,23 +64,35 @@ impl Desk {
         let label = generation.label.clone();
         generation.end(ending, |summary| {
             self.metrics.lock().record(summary);
-            (self.log)(&format!("{label}: {}", describe(summary)));
+            (self.served.log)(&format!("{label}: {}", describe(summary)));
         });
     }
 
-    fn tick(&self, scheduler: &mut Scheduler<Generation>) {
+    fn tick(&self, scheduler: &mut Scheduler<Generation>, foresight: &mut Foresight) {
         let (ended, load) = (scheduler.tick(), scheduler.load());
         let mut metrics = self.metrics.lock();
         let failures = std::mem::replace(&mut metrics.load, load).stored.failures;
         metrics.statistics = Some(scheduler.runner().statistics());
         drop(metrics);
         if load.stored.failures > failures {
-            (self.log)(
+            (self.served.log)(
                 "warning: a file of the prompt cache was damaged, gone or could not be written",
             );
         }
-        ended.into_iter().for_each(|(generation, ending)| self.end(generation, ending));
+        for (generation, ending) in ended {
+            if !is_a_clients(&generation) {
+                foresight.end();
+                continue;
+            }
+            let chat = generation.conversation().filter(|_| load.waiting == 0);
+            self.end(generation, ending);
+            chat.iter().for_each(|chat| foresight.note(chat, &self.served.preparer, scheduler));
+        }
     }
+}
+
+fn is_a_clients(generation: &Generation) -> bool {
+    !generation.label.is_empty()
 }
 
 fn describe(summary: &Summary) -> String {

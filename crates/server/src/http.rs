@@ -25,7 +25,7 @@ use crate::refusal::{Refusal, Result};
 use crate::{Served, Settings};
 
 pub struct Front {
-    served: Served,
+    served: Arc<Served>,
     settings: Settings,
     address: SocketAddr,
     started: jiff::Timestamp,
@@ -160,7 +160,7 @@ fn reply(body: &Value) -> Response {
 
 impl Front {
     pub fn new(
-        served: Served,
+        served: Arc<Served>,
         settings: Settings,
         address: SocketAddr,
         outbox: Sender<Submission>,

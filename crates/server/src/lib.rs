@@ -3,6 +3,7 @@
 
 mod batch;
 mod desk;
+mod foresight;
 mod guard;
 mod http;
 mod json;

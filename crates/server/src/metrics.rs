@@ -60,7 +60,11 @@ impl Metrics {
         self.refusals.iter().for_each(|(status, count)| {
             page.sample(format_args!("{{status=\"{status}\"}}"), count)
         });
-        page.one("requests_running", "Requests that have a seat.", running);
+        page.one(
+            "requests_running",
+            "Requests that have a seat, with a turn that is foreseen.",
+            running,
+        );
         page.one("requests_waiting", "Requests that wait for a seat.", waiting);
         page.one("prompt_tokens_total", "Tokens in prompts, cached or not.", self.prompt_tokens);
         page.one("cached_tokens_total", "Tokens in prompts that were reused.", self.cached_tokens);

@@ -1,7 +1,7 @@
 //! Listens, and runs the HTTP side on a thread of its own while the caller's runs the engine.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::mpsc::channel;
 use std::time::Duration;
@@ -51,7 +51,7 @@ impl Server {
             .thread_stack_size(STACK_BYTES)
             .enable_all()
             .build()?;
-        let (address, log): (SocketAddr, _) = (self.listener.local_addr()?, served.log.clone());
+        let (address, served) = (self.listener.local_addr()?, Arc::new(served));
         self.listener.set_nonblocking(true)?;
         let listener =
             runtime.block_on(async { tokio::net::TcpListener::from_std(self.listener) })?;
@@ -60,10 +60,11 @@ impl Server {
         if runtime.block_on(async { stop.as_mut().now_or_never() }).is_some() {
             return Err(io::ErrorKind::Interrupted.into());
         }
-        log(&format!("Serving {} at http://{address}/v1", served.name));
+        (served.log)(&format!("Serving {} at http://{address}/v1", served.name));
 
         let ((outbox, inbox), metrics) = (channel(), SharedMetrics::default());
-        let front = Front::new(served, self.settings, address, outbox.clone(), metrics.clone());
+        let front =
+            Front::new(served.clone(), self.settings, address, outbox.clone(), metrics.clone());
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
         let (running, ended) = oneshot::channel::<()>();
         let serve = async {
@@ -82,7 +83,7 @@ impl Server {
             // It goes when the engine does, even in a panic.
             let _running = running;
             scope.spawn(|| runtime.block_on(serve));
-            engine(Desk { inbox, metrics, log })
+            engine(Desk { inbox, metrics, served })
         });
         runtime.shutdown_background();
         Ok(outcome)

@@ -202,7 +202,7 @@ impl Model {
         let (tokens, generation, mut events) = prepared.map_err(Internal::public)?;
         let before = self.scheduler.runner().statistics();
         let (mut prefilled, mut text, mut reasoning) = (before, String::new(), String::new());
-        let (mut summary, mut cancelled) = (None, false);
+        let (mut summary, mut cancelled, mut in_prompt) = (None, false, true);
         self.scheduler.submit(tokens, generation);
         while summary.is_none() {
             let ended = if cancelled { self.scheduler.abandon() } else { self.scheduler.tick() };
@@ -224,6 +224,7 @@ impl Model {
                     _ => continue,
                 };
                 cancelled = on_event(event).is_break();
+                in_prompt = matches!(event, Event::Prefill { .. });
             }
         }
         let (summary, after) =
@@ -234,7 +235,8 @@ impl Model {
             finish: if cancelled { Finish::Cancelled } else { finish(summary.finish)? },
             prompt_tokens: summary.prompt_tokens,
             cached_tokens: summary.reuse.tokens,
-            generated_tokens: summary.generated_tokens,
+            // The prompt's last layer brings the first token with it, wanted or not.
+            generated_tokens: if cancelled && in_prompt { 0 } else { summary.generated_tokens },
             prefill_time: summary.prefill_time,
             decode_time: summary.decode_time,
             hit_rate: after.since(&prefilled).experts.hit_rate(),

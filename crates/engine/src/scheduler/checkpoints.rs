@@ -26,7 +26,7 @@ impl<T: Task> Scheduler<T> {
         let ends_message = |length: usize| job.task.ends_message(job.tokens[length - 1]);
         // The next turn repeats this prompt's messages, but maybe not the way it opens the answer.
         let last =
-            (end.saturating_sub(LONGEST_TAIL).max(1)..end).rev().find(|&it| ends_message(it));
+            (end.saturating_sub(LONGEST_TAIL).max(1)..=end).rev().find(|&it| ends_message(it));
 
         let (mut planned, mut previous) = (vec![last.unwrap_or(end - 1)], start);
         planned.extend(Some(matched).filter(|&matched| matched >= start + LEAST_GAIN));

@@ -148,6 +148,12 @@ impl<T: Task> Scheduler<T> {
         Load { waiting: self.waiting.len(), running: self.running().count(), stored }
     }
 
+    /// How many of these tokens it would keep, and no seat has.
+    pub fn lacks(&self, tokens: &[u32]) -> usize {
+        let shared = (0..self.seats.len()).map(|index| self.runner.sequence(index).shares(tokens));
+        if self.reuses { tokens.len() - shared.fold(0, usize::max) } else { 0 }
+    }
+
     pub fn is_idle(&self) -> bool {
         self.waiting.is_empty() && self.running().next().is_none()
     }

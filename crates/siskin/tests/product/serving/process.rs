@@ -4,10 +4,11 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 use std::process::{Child, ChildStderr};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::client::{CHAT, COMPLETIONS, Client, MESSAGES, hello};
+use super::client::{CHAT, COMPLETIONS, Client, MESSAGES, PATIENCE, hello};
 use crate::support::{Siskin, copy_of, fixture, text};
 
 struct Serving {
@@ -125,6 +126,49 @@ fn sigterm_ends_a_stream_with_an_error_and_the_process_with_success() {
     assert!(
         connection.rest().contains("shutting down") && !siskin.home.path().join("prompts").exists()
     );
+}
+
+#[test]
+fn an_answer_that_the_template_rewrites_is_prefilled_before_the_next_turn_comes() {
+    for family in ["gemma4", "qwen35moe"] {
+        let (siskin, model) = (Siskin::new(), copy_of(&format!("{family}/hf")));
+        let template =
+            "{% for it in messages %}<|turn>{{ it.content }}<eos>{% endfor %}<|turn>Now: ";
+        fs::write(model.path().join("chat_template.jinja"), template).unwrap();
+        let server = Serving::start(&siskin, model.path(), &[]);
+        let mut messages = vec![json!({ "role": "user", "content": &prose()[..300] })];
+        let ask = |messages: &[Value]| {
+            server.client.ask(
+                CHAT,
+                &json!({ "messages": messages, "max_tokens": 90, "logit_bias": { "70": 100 } }),
+            )
+        };
+        messages.extend([
+            ask(&messages)["choices"][0]["message"].take(),
+            json!({ "role": "user", "content": "q" }),
+        ]);
+
+        let uses = || {
+            server
+                .client
+                .get("/metrics")
+                .body
+                .split("\nsiskin_expert_uses_total")
+                .nth(1)
+                .unwrap()
+                .to_string()
+        };
+        let (before, start) = (uses(), Instant::now());
+        while uses() == before && start.elapsed() < PATIENCE / 4 {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        while !server.client.get("/metrics").body.contains("\nsiskin_requests_running 0") {}
+        let second = ask(&messages);
+        assert!(
+            cached(&second) + 15 > second["usage"]["prompt_tokens"].as_u64().unwrap(),
+            "{second}"
+        );
+    }
 }
 
 #[test]

@@ -1,0 +1,64 @@
+//! Prefills the start of a conversation's next prompt while its user reads.
+//!
+//! Many templates write an earlier answer otherwise than it was made: without its reasoning, or
+//! without the markers that opened it. All of it must then be computed again.
+
+use std::collections::VecDeque;
+
+use siskin_chat::{Events, Generation, Preparer, Prompt, Request};
+use siskin_engine::{Scheduler, common_prefix};
+use siskin_text::Chat;
+
+const MAX_CONVERSATIONS: usize = 4;
+/// Fewer tokens than these add little to the next prompt's own step.
+const LEAST_GAIN: usize = 8;
+
+#[derive(Default)]
+pub struct Foresight {
+    /// The oldest first, each with the length that the seats already had of it.
+    prompts: VecDeque<(Vec<u32>, usize)>,
+    /// Of the first, while it runs.
+    events: Option<Events>,
+}
+
+impl Foresight {
+    pub fn has_work(&self) -> bool {
+        !self.prompts.is_empty()
+    }
+
+    pub fn note(&mut self, chat: &Chat, preparer: &Preparer, scheduler: &Scheduler<Generation>) {
+        let Some(tokens) = preparer.foresee(chat) else { return };
+        let known = tokens.len() - scheduler.lacks(&tokens);
+        if tokens.len() >= known + LEAST_GAIN {
+            self.prompts.push_back((tokens, known));
+            self.prompts.drain(..self.prompts.len().saturating_sub(MAX_CONVERSATIONS));
+        }
+    }
+
+    /// For a scheduler that is idle.
+    pub fn start(&mut self, preparer: &Preparer, scheduler: &mut Scheduler<Generation>) {
+        let Some((tokens, _)) = self.prompts.front() else { return };
+        let request =
+            Request { max_tokens: Some(0), ..Request::new(Prompt::Tokens(tokens.clone())) };
+        match preparer.prepare(request) {
+            Ok((tokens, generation, events)) => {
+                scheduler.submit(tokens, generation);
+                self.events = Some(events);
+            }
+            Err(_) => drop(self.prompts.pop_front()),
+        }
+    }
+
+    /// Its own request has ended, or was abandoned.
+    pub fn end(&mut self) {
+        if self.events.take().is_some() {
+            self.prompts.pop_front();
+        }
+    }
+
+    /// Stops for a client's request, which takes over the step if it is the next turn.
+    pub fn give_way(&mut self, request: &[u32]) {
+        self.events = None;
+        self.prompts.retain(|(tokens, known)| common_prefix(tokens, request) < *known);
+    }
+}
