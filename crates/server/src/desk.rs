@@ -84,6 +84,10 @@ impl Desk {
                 foresight.end();
                 continue;
             }
+            // Its step may be paused for a retry, and must not be pushed out.
+            if matches!(ending, Ending::Abandoned) {
+                *foresight = Foresight::default();
+            }
             let chat = generation.conversation().filter(|_| load.waiting == 0);
             self.end(generation, ending);
             chat.iter().for_each(|chat| foresight.note(chat, &self.served.preparer, scheduler));

@@ -16,8 +16,8 @@ use crate::{Access, Desk, Served};
 
 /// How long clients get to take their last events.
 const FAREWELL: Duration = Duration::from_secs(2);
-/// Templates and schemas are walked by recursion.
-const STACK_BYTES: usize = 32 << 20;
+/// Templates walk a schema by recursion.
+const STACK_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Settings {

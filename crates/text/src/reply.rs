@@ -87,6 +87,7 @@ impl Reply {
         self.latest = None;
         if let Some(scanner) = &self.scanner
             && let Some(marker) = scanner.marker(token).map(String::from)
+            && (marker == scanner.opener() || self.stage() != Stage::Reasoning)
         {
             if marker == scanner.opener() {
                 self.splitter.iter_mut().for_each(Splitter::leave_reasoning);

@@ -38,6 +38,7 @@ impl PieceFile {
     }
 
     pub fn create(folder: &Path, label: &Label) -> io::Result<(Self, PathBuf)> {
+        make_private(folder)?;
         let header = header(label);
         let path = folder.join(format!("{:032x}.{EXTENSION}", xxh3_128(&header)));
         let mut options = OpenOptions::new();
@@ -106,12 +107,17 @@ impl PieceFile {
     }
 }
 
-/// Makes a folder that only its owner can enter, and lists the pieces in it, of whichever model.
-/// Those that cannot be read are removed.
-pub fn scan(folder: &Path) -> io::Result<Vec<Piece>> {
+/// Makes a folder that only its owner can enter. A user may have deleted it at any time.
+fn make_private(folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     #[cfg(unix)]
     fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    Ok(())
+}
+
+/// Lists the pieces in a folder, of whichever model. Those that cannot be read are removed.
+pub fn scan(folder: &Path) -> io::Result<Vec<Piece>> {
+    make_private(folder)?;
     let describe = |path: &Path| {
         let (opened, label) = PieceFile::open(path)?;
         let metadata = opened.file.metadata()?;

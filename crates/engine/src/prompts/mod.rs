@@ -16,7 +16,7 @@ use siskin_pager::Pages;
 
 use self::file::PieceFile;
 pub(crate) use self::piece::rank;
-use self::piece::{Home, MAX_POSITIONS, Text};
+use self::piece::{Home, Label, MAX_POSITIONS, Text};
 use self::tiers::Tiers;
 pub use self::tiers::{Disk, Stored};
 use crate::{Result, Runner, Sequence};
@@ -27,8 +27,6 @@ const PIECE_BYTES: usize = 16 << 20;
 pub struct PromptCache {
     model: u128,
     tiers: Tiers,
-    /// What it may take of the runner's room now.
-    pub(crate) memory_limit: u64,
 }
 
 /// How much of a prompt there is no need to compute.
@@ -40,10 +38,18 @@ pub(crate) struct Found {
     pub from_disk: bool,
 }
 
+/// Pieces that are about to be saved.
+pub(crate) struct Unsaved {
+    labels: Vec<Label>,
+    pub bytes: u64,
+    /// One time for all of them, so that their positions decide which goes first.
+    used: SystemTime,
+}
+
 impl PromptCache {
     /// A cache in memory.
     pub fn new(runner: &dyn Runner) -> Self {
-        Self { model: 0, tiers: Tiers::new(runner.groups()), memory_limit: 0 }
+        Self { model: 0, tiers: Tiers::new(runner.groups()) }
     }
 
     /// Adds a disk behind it. `identity` must change with whatever changes the keys and values.
@@ -56,17 +62,17 @@ impl PromptCache {
         self.tiers.stored
     }
 
-    /// Keeps what it takes to go on from `length` tokens of a sequence, as far as the sequence
-    /// still holds it. A `checkpoint` leaves out what will never be overwritten.
-    pub(crate) fn save(
+    /// What it lacks to go on from `length` tokens of a sequence, as far as the sequence still
+    /// holds that. A `checkpoint` leaves out what will never be overwritten.
+    pub(crate) fn unsaved(
         &mut self,
-        runner: &mut dyn Runner,
-        index: usize,
+        sequence: &Sequence,
         length: usize,
         checkpoint: bool,
-    ) -> Result<()> {
-        let (sequence, groups) = (runner.sequence(index).clone(), self.tiers.groups.clone());
-        let (text, worth) = (Text::new(self.model, &sequence.tokens[..length]), sequence.written);
+    ) -> Unsaved {
+        let (text, groups) =
+            (Text::new(self.model, &sequence.tokens[..length]), self.tiers.groups.clone());
+        let mut unsaved = Unsaved { labels: Vec::new(), bytes: 0, used: SystemTime::now() };
         for (at, group) in groups.iter().enumerate() {
             if checkpoint && !group.forgets()
                 || !sequence.lacks(&groups, at, length, length).is_empty()
@@ -74,25 +80,44 @@ impl PromptCache {
                 continue;
             }
             let Range { mut start, end } = group.needs(length);
-            self.touch(&text, at, start..end, worth);
+            self.touch(&text, at, start..end, (unsaved.used, sequence.written));
             let covered = self.coverage(&text, at);
             let most = (PIECE_BYTES / group.position_bytes()).clamp(1, MAX_POSITIONS);
             while let Some(first) = (start..end).find(|&position| !covered[position]) {
                 start =
                     first + covered[first..end].iter().take(most).take_while(|&&it| !it).count();
-                self.tiers.add(
-                    runner,
-                    index,
-                    text.label(at, first..start, worth),
-                    self.memory_limit,
-                )?;
+                unsaved.labels.push(text.label(at, first..start, sequence.written));
+                unsaved.bytes += ((start - first) * group.position_bytes()) as u64;
             }
+        }
+        unsaved
+    }
+
+    /// Copies those pieces out of their sequence. All in memory may take `limit` bytes.
+    pub(crate) fn save(
+        &mut self,
+        runner: &mut dyn Runner,
+        index: usize,
+        unsaved: Unsaved,
+        limit: u64,
+    ) -> Result<()> {
+        for label in unsaved.labels {
+            self.tiers.add(runner, index, label, unsaved.used, limit)?;
         }
         runner.lend(self.stored().memory_bytes)
     }
 
+    /// Counts the pieces that would restore these tokens as used.
+    pub(crate) fn reserve(&mut self, sequence: &Sequence, tokens: &[u32]) {
+        let (text, length) = (Text::new(self.model, tokens), self.find(sequence, tokens).length);
+        let now = SystemTime::now();
+        for group in 0..self.tiers.groups.len() {
+            self.touch(&text, group, self.tiers.groups[group].needs(length), (now, tokens.len()));
+        }
+    }
+
     /// The longest start of these tokens that a sequence and the pieces have between them.
-    pub(crate) fn find(&self, sequence: &Sequence, tokens: &[u32]) -> Found {
+    fn find(&self, sequence: &Sequence, tokens: &[u32]) -> Found {
         let (text, groups) = (Text::new(self.model, tokens), &self.tiers.groups);
         let (shared, mut matched) = (sequence.shares(tokens), 0);
         // For each group and length, where the covered run that ends there begins.
@@ -125,12 +150,6 @@ impl PromptCache {
             for (group, lacking) in
                 runner.graft(index, &tokens[..found.length])?.into_iter().enumerate()
             {
-                self.touch(
-                    &text,
-                    group,
-                    self.tiers.groups[group].needs(found.length),
-                    tokens.len(),
-                );
                 let mut start = lacking.start;
                 while start < lacking.end {
                     let (at, end) = self.best_piece(&text, group, start);
@@ -175,10 +194,16 @@ impl PromptCache {
         covered
     }
 
-    fn touch(&mut self, text: &Text, group: usize, used: Range<usize>, worth: usize) {
+    fn touch(
+        &mut self,
+        text: &Text,
+        group: usize,
+        used: Range<usize>,
+        (now, worth): (SystemTime, usize),
+    ) {
         for (at, positions) in Vec::from_iter(self.serving(text, group)) {
             if positions.start < used.end && used.start < positions.end {
-                Tiers::touch(&mut self.tiers.pieces[at], worth);
+                self.tiers.pieces[at].touch(now, worth);
             }
         }
     }

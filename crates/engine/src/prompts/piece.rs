@@ -1,5 +1,6 @@
 //! The unit of the prompt cache: some positions of one group of layers.
 
+use std::fs::File;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -54,6 +55,15 @@ impl Piece {
     /// The lowest goes first. A conversation goes from its end, which leaves the rest of use.
     pub fn rank(&self) -> (SystemTime, isize) {
         (rank(self.used, self.label.worth), -(self.label.start as isize))
+    }
+
+    /// Records a use by a conversation of this length.
+    pub fn touch(&mut self, now: SystemTime, worth: usize) {
+        (self.used, self.label.worth) = (now, worth.max(self.label.worth));
+        if let Home::File(path) = &self.home {
+            // For the next start. If the file is gone, reading it will tell.
+            let _ = File::options().write(true).open(path).and_then(|it| it.set_modified(now));
+        }
     }
 
     pub fn is_in_memory(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Keeps pieces in memory while they fit, then on disk while they fit there.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -63,11 +63,12 @@ impl Tiers {
         runner: &mut dyn Runner,
         sequence: usize,
         label: Label,
+        used: SystemTime,
         memory_limit: u64,
     ) -> Result<()> {
         let (positions, layers) = (label.positions(), self.groups[label.group].layers.clone());
         let sizes = self.records(&label);
-        let (bytes, used) = (sizes.iter().sum::<usize>(), SystemTime::now());
+        let bytes = sizes.iter().sum();
         let mut piece =
             Piece { label, home: Home::File(PathBuf::new()), bytes: bytes as u64, used };
         if self.make_way(true, memory_limit, &piece) {
@@ -125,16 +126,6 @@ impl Tiers {
         piece
     }
 
-    /// Records a use by a conversation of this length.
-    pub fn touch(piece: &mut Piece, worth: usize) {
-        (piece.used, piece.label.worth) = (SystemTime::now(), worth.max(piece.label.worth));
-        if let Home::File(path) = &piece.home {
-            // For the next start. If the file is gone, reading it will tell.
-            let _ =
-                File::options().write(true).open(path).and_then(|it| it.set_modified(piece.used));
-        }
-    }
-
     fn write(&mut self, mut piece: Piece, fill: impl FnOnce(&mut PieceFile) -> io::Result<()>) {
         let Some(Disk { folder, limit_bytes }) = self.disk.clone() else { return };
         let free = fs4::available_space(&folder).unwrap_or(u64::MAX).saturating_sub(FREE_BYTES);
@@ -152,7 +143,9 @@ impl Tiers {
         match written {
             Ok(path) => {
                 self.stored.written_bytes += piece.bytes;
-                self.insert(Piece { home: Home::File(path), ..piece });
+                piece.home = Home::File(path);
+                piece.touch(piece.used, 0);
+                self.insert(piece);
             }
             Err(_) => self.stored.failures += 1,
         }

@@ -63,14 +63,21 @@ impl<T: Task> Scheduler<T> {
     fn best_seat(&self, job: &Job<T>) -> Option<usize> {
         let free = || (0..self.seats.len()).filter(|&index| self.is_free(index));
         let shared = free().map(|index| (self.runner.sequence(index).shares(&job.tokens), index));
-        let continued =
-            shared.filter(|&(shared, index)| 2 * shared > self.seats[index].prompt).max();
-        continued.map(|it| it.1).or_else(|| free().min_by_key(|&index| self.rank(index)))
+        let continued = shared.filter(|&(shared, index)| {
+            shared >= self.seats[index].asked.max(1)
+                || 2 * shared > self.runner.sequence(index).written
+        });
+        continued.max().map(|it| it.1).or_else(|| free().min_by_key(|&index| self.rank(index)))
     }
 
     fn seat(&mut self, index: usize, takes_over_step: bool) -> Result<()> {
         let tokens = reusable(&self.job(index).tokens).to_vec();
+        // A seat may know these tokens and yet have overwritten all that it could share of them.
+        let seen = (0..self.seats.len()).map(|it| self.runner.sequence(it).shares(&tokens));
+        let seen = if self.reuses { seen.fold(0, usize::max) } else { 0 };
         if !takes_over_step {
+            // Making room must not push out the very pieces that it is made for.
+            self.cache.iter_mut().for_each(|it| it.reserve(self.runner.sequence(index), &tokens));
             self.vacate(index, &tokens)?;
         }
         self.fit()?;
@@ -81,11 +88,10 @@ impl<T: Task> Scheduler<T> {
             }
             false => self.restore(index, &tokens)?,
         };
-        self.plan_checkpoints(index, found.matched);
+        let (Found { length, from_disk, .. }, matched) = (found, found.matched.max(seen));
+        self.plan_checkpoints(index, matched);
 
-        let Found { length, matched, from_disk } = found;
         let reuse = Reuse { tokens: length, matched, from_disk, resumed: self.half_done(index) };
-        self.seats[index].prompt = self.job(index).prompt;
         let job = self.job(index);
         if !std::mem::replace(&mut job.begun, true) {
             job.task.begin(reuse);
@@ -98,7 +104,8 @@ impl<T: Task> Scheduler<T> {
         self.leave_step(index);
         let shared = self.runner.sequence(index).shares(tokens);
         // An answer that the conversation has not taken up as it was is of no use to anyone.
-        if shared + LEAST_GAIN <= self.seats[index].prompt {
+        let lost = self.runner.sequence(index).tokens.len() - shared;
+        if shared < self.seats[index].asked && lost >= LEAST_GAIN {
             self.keep(index)?;
         }
         let others = (0..self.seats.len()).filter(|&other| other != index);

@@ -28,7 +28,8 @@ impl<T: Task> Scheduler<T> {
         let last =
             (end.saturating_sub(LONGEST_TAIL).max(1)..=end).rev().find(|&it| ends_message(it));
 
-        let (mut planned, mut previous) = (vec![last.unwrap_or(end - 1)], start);
+        seat.asked = last.unwrap_or(end - 1);
+        let (mut planned, mut previous) = (vec![seat.asked], start);
         planned.extend(Some(matched).filter(|&matched| matched >= start + LEAST_GAIN));
         for length in start + 1..end {
             // They lie closer towards the end, where messages are most often edited.

@@ -75,8 +75,8 @@ struct Job<T> {
 struct Seat<T> {
     job: Option<Job<T>>,
     used: SystemTime,
-    /// The length of its latest prompt.
-    prompt: usize,
+    /// Where the last message of its latest prompt ends.
+    asked: usize,
     /// The lengths to save before the sequence grows too long to be rewound to them, in order.
     checkpoints: Vec<usize>,
     /// The longest of those that have been saved.
@@ -103,7 +103,7 @@ impl<T: Task> Scheduler<T> {
         let seat = |_| Seat {
             job: None,
             used: SystemTime::UNIX_EPOCH,
-            prompt: 0,
+            asked: 0,
             checkpoints: Vec::new(),
             saved: 0,
         };

@@ -80,10 +80,38 @@ impl<T: Task> Scheduler<T> {
     }
 
     pub(super) fn save(&mut self, index: usize, length: usize, checkpoint: bool) -> Result<()> {
-        let limit = self.runner.room().saturating_sub(self.claims());
         let Some(cache) = &mut self.cache else { return Ok(()) };
-        cache.memory_limit = limit;
-        cache.save(&mut *self.runner, index, length, checkpoint)
+        let unsaved = cache.unsaved(self.runner.sequence(index), length, checkpoint);
+        if !cache.has_disk() {
+            self.give_up_seats(index, unsaved.bytes)?;
+        }
+        let limit = self.runner.room().saturating_sub(self.claims());
+        self.cache.as_mut().map_or(Ok(()), |it| it.save(&mut *self.runner, index, unsaved, limit))
+    }
+
+    /// Empties seats that are worth less than this one, if that makes way for its pieces.
+    fn give_up_seats(&mut self, index: usize, bytes: u64) -> Result<()> {
+        let is_lesser = |&other: &usize| {
+            self.is_free(other)
+                && other != index
+                && (!self.is_free(index) || self.rank(other) < self.rank(index))
+        };
+        let mut lesser = Vec::from_iter((0..self.seats.len()).filter(is_lesser));
+        lesser.sort_by_key(|&other| self.rank(other));
+        let freed: u64 = lesser.iter().map(|&other| self.claim(other)).sum();
+        if self.claims() - freed + bytes > self.runner.room() {
+            return Ok(());
+        }
+        for other in lesser {
+            let piece = self.cache.as_ref().and_then(PromptCache::lowest_rank);
+            let stored = self.load().stored.memory_bytes;
+            let staying =
+                if piece.is_some_and(|piece| piece < self.rank(other)) { 0 } else { stored };
+            if self.claims() + staying + bytes > self.runner.room() {
+                self.clear(other)?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn clear(&mut self, index: usize) -> Result<()> {

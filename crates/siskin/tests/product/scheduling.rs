@@ -362,6 +362,46 @@ fn side_requests_do_not_evict_a_long_conversation() {
     }
 }
 
+#[test]
+fn a_long_answer_outlasts_another_question_under_the_same_system_prompt() {
+    for (family, seats) in KINDS.into_iter().flat_map(|family| [(family, 1), (family, 4)]) {
+        let mut rig = Rig::new(family, Setup { seats, ..ROOMY }, None);
+        let [first, other] = [1, 2].map(|seed| [message(0, 60), message(seed, 15)].concat());
+        rig.ask(&first, &message(3, 500));
+        rig.ask(&other, &[]);
+        assert_eq!(
+            rig.ask(&[first, message(3, 500), message(4, 9)].concat(), &[]).tokens,
+            575,
+            "{family}"
+        );
+    }
+}
+
+#[test]
+fn without_a_disk_stale_seats_give_way_to_a_common_start() {
+    let mut rig = Rig::new("granite", TIGHT, None);
+    for seed in [5, 6] {
+        rig.ask(&message(seed, 380), &[]);
+    }
+    let probes =
+        [1, 2].map(|seed| rig.submit(&[message(0, 200), message(seed, 20)].concat(), &[9]));
+    rig.drain();
+    // The second does not wait for a chunk that has only 8 more of its tokens.
+    assert_eq!(probes[1].reuse().tokens, 192);
+}
+
+#[test]
+fn a_disk_that_is_too_small_keeps_a_conversations_start_even_if_its_folder_was_deleted() {
+    let (folder, model, chat) = (temporary(), fixture("granite/hf"), message(0, 1000));
+    let position_bytes = runner(&model, ROOMY, &cpu).groups()[0].position_bytes() as u64;
+    let rig = || Rig::on(&model, ROOMY, Some((folder.path(), 600 * position_bytes)), cpu);
+    let mut first = rig();
+    first.ask(&chat, &[]);
+    fs::remove_dir(folder.path()).unwrap();
+    first.scheduler.persist().unwrap();
+    assert_eq!(rig().ask(&chat, &[]).tokens, 512);
+}
+
 fn files(folder: &Path) -> Vec<std::path::PathBuf> {
     folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect()
 }

@@ -130,6 +130,9 @@ impl Lark<'_> {
 
     /// One parameter's JSON, whose references lead into the whole schema.
     fn part(&mut self, tool: &Tool, schema: &Value) -> String {
+        if self.is_too_large() {
+            return String::new();
+        }
         let mut whole = json!({ "allOf": [schema] });
         for key in ["$defs", "definitions", "properties"] {
             if let Some(definitions) = tool

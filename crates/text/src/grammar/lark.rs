@@ -7,9 +7,13 @@ use super::Demand;
 use crate::reasoning::Stage;
 use crate::{Text, Tokenizer};
 
+const MAX_BYTES: usize = 512 << 10;
+const MAX_REFERENCES: usize = 2000;
+
 pub struct Lark<'a> {
     tokenizer: &'a Tokenizer,
     rules: Vec<String>,
+    bytes: usize,
 }
 
 impl Lark<'_> {
@@ -17,7 +21,13 @@ impl Lark<'_> {
     pub fn rule(&mut self, options: &str, body: impl AsRef<str>) -> String {
         let name = format!("r{}", self.rules.len());
         self.rules.push(format!("{name}{options}: {}", body.as_ref()));
+        self.bytes += body.as_ref().len();
         name
+    }
+
+    /// Whether the grammar will be refused, so that there is no need to write the rest.
+    pub fn is_too_large(&self) -> bool {
+        self.bytes > MAX_BYTES
     }
 
     /// A marker: its token if it has one, and else its letters.
@@ -52,8 +62,9 @@ pub fn literal(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-pub fn write(text: &Text, demand: Demand, stage: Stage) -> String {
-    let mut lark = Lark { tokenizer: &text.tokenizer, rules: vec!["TEXT: /(?s:.*)/".into()] };
+pub fn write(text: &Text, demand: Demand, stage: Stage) -> Result<String, String> {
+    let mut lark =
+        Lark { tokenizer: &text.tokenizer, rules: vec!["TEXT: /(?s:.*)/".into()], bytes: 0 };
     let mut answer = demand.schema.map(|schema| lark.json(schema, false));
     let thought = match (text.reasoning, stage) {
         (Reasoning::Between(_, close), Stage::Reasoning) => {
@@ -80,5 +91,9 @@ pub fn write(text: &Text, demand: Demand, stage: Stage) -> String {
         .filter(|_| !demand.tools.is_empty())
         .map(|dialect| lark.calls(dialect, demand));
     let choices = Vec::from_iter(answer.into_iter().chain(calls)).join(" | ");
-    format!("start: {thought} ({choices})\n{}\n", lark.rules.join("\n"))
+    let grammar = format!("start: {thought} ({choices})\n{}\n", lark.rules.join("\n"));
+    if lark.is_too_large() || grammar.matches(r#""$ref""#).count() > MAX_REFERENCES {
+        return Err(format!("its grammar has more than 512 KiB, or {MAX_REFERENCES} references"));
+    }
+    Ok(grammar)
 }

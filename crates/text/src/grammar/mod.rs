@@ -4,6 +4,7 @@ mod calls;
 mod lark;
 
 use std::sync::{Arc, OnceLock};
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
@@ -14,6 +15,8 @@ use crate::{Error, Reply, Result, Text, Tool};
 
 /// Bounds the memory of one constraint to some tens of MiB, whatever its patterns.
 const MAX_LEXER_STATES: usize = 30_000;
+/// A chain of references is followed by recursion.
+const STACK_BYTES: usize = 64 << 20;
 
 /// What an answer must be. With both a schema and tools, it is one or the other.
 #[derive(Clone, Copy, Debug)]
@@ -47,10 +50,18 @@ impl Grammars {
     /// For a reply that has had no token yet.
     pub fn compile(&self, demand: Demand, reply: &Reply) -> Result<Constraint> {
         let factory = self.factory.get_or_init(|| self.build()).as_ref().map_err(failure)?;
-        let grammar = TopLevelGrammar::from_lark(lark::write(&self.text, demand, reply.stage()));
-        let mut matcher = Matcher::new(Ok(factory.create_parser(grammar).map_err(failure)?));
-        // Some grammars turn out too large only now.
-        matcher.compute_mask().map_err(failure)?;
+        let grammar = lark::write(&self.text, demand, reply.stage()).map_err(Error::Grammar)?;
+        let compile = || {
+            let parser = factory.create_parser(TopLevelGrammar::from_lark(grammar));
+            let mut matcher = Matcher::new(Ok(parser.map_err(failure)?));
+            // Some grammars turn out too large only now.
+            matcher.compute_mask().map(|_| matcher).map_err(failure)
+        };
+        let matcher = thread::scope(|scope| {
+            let compiler =
+                thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile);
+            compiler.map_err(failure)?.join().map_err(|_| failure("the compiler failed"))?
+        })?;
         Ok(Constraint { matcher, stop_tokens: self.stop_tokens() })
     }
 

@@ -119,6 +119,7 @@ fn the_other_dialects_are_read() {
                 json!([["thought", "Hm"], "So:", read, time]),
             ),
             (&format!("<think>Hm<tool_call>{first}"), json!([["thought", "Hm"], read])),
+            ("<think>End with </tool_call>.</think>Yes", json!([["thought", "End with ."], "Yes"])),
             ("No call, a < b \n", json!(["No call, a < b \n"])),
         ],
     );

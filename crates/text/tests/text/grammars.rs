@@ -154,3 +154,30 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
         assert!(error.contains(cause) && !error.contains("x-guidance"), "{error}");
     }
 }
+
+#[test]
+fn a_long_chain_of_references_compiles_and_a_huge_grammar_is_refused() {
+    let text = text_for(GEMMA);
+    let compile = |schema: Option<&Value>, tools: &[_]| {
+        let demand = Demand { schema, tools, parallel: false, reasons: false };
+        Grammars::new(text.clone(), VOCABULARY)
+            .compile(demand, &Reply::to_raw(&text, &[]))
+            .err()
+            .map(|it| it.to_string())
+    };
+    let links = |count: usize, step: usize| {
+        Value::from_iter((0..count).map(|at| {
+            (format!("a{at}"), json!({ "$ref": format!("#/$defs/a{}", step * (at + 1)) }))
+        }))
+    };
+    let chain = |count: usize| {
+        let mut schema = json!({ "$ref": "#/$defs/a0", "$defs": links(count, 1) });
+        schema["$defs"][format!("a{count}")] = json!({ "type": "null" });
+        compile(Some(&schema), &[])
+    };
+    assert_eq!(chain(1990), None);
+    assert!(chain(4000).unwrap().contains("2000 references"));
+    let parameters =
+        json!({ "properties": links(1500, 0), "$defs": { "a0": { "title": "x".repeat(60_000) } } });
+    assert!(compile(None, &[tool("f", parameters)]).unwrap().contains("512 KiB"));
+}

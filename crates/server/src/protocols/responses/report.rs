@@ -7,8 +7,8 @@ use super::{INPUT, Origin};
 use crate::protocols::{Reporter, Transcript, Update, named, openai};
 
 pub struct Response {
-    /// The request's settings, which a response repeats.
-    settings: Value,
+    /// The request's settings, which a response repeats. Parsed, they can be far larger.
+    settings: String,
     origins: HashMap<String, Origin>,
     sent_events: usize,
     sent_tokens: usize,
@@ -26,7 +26,7 @@ impl Response {
         {
             *value = body[key].clone();
         }
-        Self { settings, origins, sent_events: 0, sent_tokens: 0 }
+        Self { settings: settings.to_string(), origins, sent_events: 0, sent_tokens: 0 }
     }
 
     fn response(&self, transcript: &Transcript, status: &str) -> Value {
@@ -48,7 +48,7 @@ impl Response {
             "incomplete_details": (status == "incomplete").then(|| json!({ "reason": "max_output_tokens" })),
             "output": Vec::from_iter(items), "usage": ended.then_some(usage),
         });
-        with(response, self.settings.clone())
+        with(response, self.settings.parse().unwrap_or_default())
     }
 
     fn item(&self, transcript: &Transcript, index: usize) -> Value {
