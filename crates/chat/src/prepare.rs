@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use siskin_engine::Error::{ContextFull, UnknownToken};
+use siskin_engine::Error::ContextFull;
+use siskin_engine::check_known;
 use siskin_text::{Chat, Demand, Grammars, Message, Reply, Text};
 
 use crate::{Error, Events, Generation, Prompt, Request, Result, ToolChoice};
@@ -25,8 +26,9 @@ impl Preparer {
     /// Returns the prompt's tokens, and the task to submit with them.
     pub fn prepare(&self, mut request: Request) -> Result<(Vec<u32>, Generation, Events)> {
         let tokens = self.encode(request.prompt.clone())?;
-        self.check_known(tokens.iter().copied())?;
-        self.check_known(request.sampling.biases.iter().map(|bias| bias.0)).map_err(Error::Bias)?;
+        check_known(tokens.iter().copied(), self.vocabulary)?;
+        let biased = request.sampling.biases.iter().map(|bias| bias.0);
+        check_known(biased, self.vocabulary).map_err(Error::Bias)?;
 
         let (reply, mut tools, reasons) = match &request.prompt {
             Prompt::Chat(Chat { tools, thinking, opening, .. }) => {
@@ -100,12 +102,6 @@ impl Preparer {
     pub fn encode_raw(&self, text: &str) -> Result<Vec<u32>> {
         self.check_length(text)?;
         Ok(self.text.encode_raw(text)?)
-    }
-
-    fn check_known(&self, mut tokens: impl Iterator<Item = u32>) -> siskin_engine::Result<()> {
-        let vocabulary = self.vocabulary;
-        let unknown = tokens.find(|&token| token as usize >= vocabulary);
-        unknown.map_or(Ok(()), |token| Err(UnknownToken { token, vocabulary }))
     }
 
     /// The count may be off by a token or two for each part.

@@ -16,7 +16,7 @@ use crate::step::divided;
 use crate::weights::Weights;
 use crate::{
     Backend, Error, Feed, Group, LOGIT_ROWS, Phase, Plan, Profile, Result, Runner, Segment,
-    Sequence, Statistics, Step,
+    Sequence, Statistics, Step, check_known,
 };
 
 const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
@@ -118,11 +118,7 @@ impl<B: Backend> Engine<B> {
         if held.written + tokens.len() > context {
             return Err(Error::ContextFull { tokens: held.written + tokens.len(), context });
         }
-        let vocabulary = self.forward.spec.vocabulary;
-        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            Some(&token) => Err(Error::UnknownToken { token, vocabulary }),
-            None => Ok(()),
-        }
+        check_known(tokens.iter().copied(), self.forward.spec.vocabulary)
     }
 
     /// Frees what the sequences, and `more_bytes` beside them, are about to take, so that the

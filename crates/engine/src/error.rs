@@ -42,6 +42,12 @@ pub enum Error {
     Device(String),
 }
 
+/// Refuses the first token that is outside the vocabulary.
+pub fn check_known(tokens: impl IntoIterator<Item = u32>, vocabulary: usize) -> Result<()> {
+    let unknown = tokens.into_iter().find(|&token| token as usize >= vocabulary);
+    unknown.map_or(Ok(()), |token| Err(Error::UnknownToken { token, vocabulary }))
+}
+
 fn mebibytes(bytes: u64) -> u64 {
     bytes.div_ceil(1 << 20)
 }

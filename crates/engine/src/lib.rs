@@ -19,7 +19,7 @@ mod weights;
 
 pub use backend::{Backend, ExpertWork, Footprint, LOGIT_ROWS, Purpose, SMALL_STEP, staged_rows};
 pub use engine::{Engine, Reading};
-pub use error::{Error, Result};
+pub use error::{Error, Result, check_known};
 pub use plan::{Breakdown, Plan, Request};
 pub use profile::{Block, LayerProfile, Profile};
 pub use prompts::{Disk, PromptCache, Stored};

@@ -28,7 +28,7 @@ impl Foresight {
 
     pub fn note(&mut self, chat: &Chat, preparer: &Preparer, scheduler: &Scheduler<Generation>) {
         let Some(tokens) = preparer.foresee(chat) else { return };
-        let known = tokens.len() - scheduler.lacks(&tokens);
+        let Some(known) = scheduler.known(&tokens) else { return };
         if tokens.len() >= known + LEAST_GAIN {
             self.prompts.push_back((tokens, known));
             self.prompts.drain(..self.prompts.len().saturating_sub(MAX_CONVERSATIONS));

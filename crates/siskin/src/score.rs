@@ -1,5 +1,5 @@
 use serde::Serialize;
-use siskin_engine::{LOGIT_ROWS, Phase, log_sum_exp, most_likely};
+use siskin_engine::{LOGIT_ROWS, Phase, check_known, log_sum_exp, most_likely};
 
 use crate::error::Internal;
 use crate::{Error, ErrorKind, Model, Result};
@@ -31,9 +31,7 @@ impl Model {
         };
         self.check_fits(tokens.len())?;
         let vocabulary = self.spec.vocabulary;
-        if let Some(&token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-            return Err(siskin_engine::Error::UnknownToken { token, vocabulary }.public());
-        }
+        check_known(tokens.iter().copied(), vocabulary).map_err(Internal::public)?;
 
         self.clear()?;
         let (mut logprobs, mut top) = (Vec::new(), Vec::new());

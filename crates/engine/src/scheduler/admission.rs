@@ -73,8 +73,7 @@ impl<T: Task> Scheduler<T> {
     fn seat(&mut self, index: usize, takes_over_step: bool) -> Result<()> {
         let tokens = reusable(&self.job(index).tokens).to_vec();
         // A seat may know these tokens and yet have overwritten all that it could share of them.
-        let seen = (0..self.seats.len()).map(|it| self.runner.sequence(it).shares(&tokens));
-        let seen = if self.reuses { seen.fold(0, usize::max) } else { 0 };
+        let seen = self.known(&tokens).unwrap_or(0);
         if !takes_over_step {
             // Making room must not push out the very pieces that it is made for.
             self.cache.iter_mut().for_each(|it| it.reserve(self.runner.sequence(index), &tokens));

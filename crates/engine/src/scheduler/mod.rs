@@ -148,10 +148,10 @@ impl<T: Task> Scheduler<T> {
         Load { waiting: self.waiting.len(), running: self.running().count(), stored }
     }
 
-    /// How many of these tokens it would keep, and no seat has.
-    pub fn lacks(&self, tokens: &[u32]) -> usize {
+    /// The longest start of these tokens that any seat has, unless nothing is reused.
+    pub fn known(&self, tokens: &[u32]) -> Option<usize> {
         let shared = (0..self.seats.len()).map(|index| self.runner.sequence(index).shares(tokens));
-        if self.reuses { tokens.len() - shared.fold(0, usize::max) } else { 0 }
+        self.reuses.then(|| shared.fold(0, usize::max))
     }
 
     pub fn is_idle(&self) -> bool {

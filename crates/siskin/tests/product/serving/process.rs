@@ -192,28 +192,13 @@ fn requests_that_differ_in_the_billing_header_share_the_cache_and_a_seed_repeats
 #[test]
 fn a_read_that_fails_is_an_error_event_and_the_next_request_is_served() {
     let (siskin, model) = (Siskin::new(), copy_of("granite/hf"));
-    let plan = siskin.json(&[
-        "plan",
-        text(model.path()),
-        "--json",
-        "--parallel=8",
-        "--context=64",
-        "--device=cpu",
-        "--threads=1",
-    ]);
+    let flags = ["--json", "--parallel=8", "--context=64", "--device=cpu", "--threads=1"];
+    let planning = [&["plan", text(model.path())], &flags[..]].concat();
+    let plan = siskin.json(&planning);
     // A budget in whole MiB would leave room for all of this model's experts.
     let accepts = |budget: u64| {
-        let flags = [
-            "plan",
-            text(model.path()),
-            "--json",
-            "--parallel=8",
-            "--context=64",
-            "--device=cpu",
-            "--threads=1",
-            &format!("--memory={budget}B"),
-        ];
-        siskin.run_with_input(&flags, b"").code == Some(0)
+        let memory = format!("--memory={budget}B");
+        siskin.run_with_input(&[&planning[..], &[&memory]].concat(), b"").code == Some(0)
     };
     let least = plan["least_budget_bytes"].as_u64().unwrap();
     let least = (12..20)
