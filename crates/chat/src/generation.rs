@@ -10,8 +10,8 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use crate::{Event, Events, Finish, Logprob, Preparer, Prompt, Request, Summary};
 
 pub struct Generation {
-    /// What a log calls it.
-    pub label: String,
+    /// The route by which a client asked for it, if one did.
+    pub route: Option<&'static str>,
     text: Arc<Text>,
     context: usize,
     request: Request,
@@ -37,7 +37,7 @@ impl Generation {
         let (events, receiver) = unbounded_channel();
         let seed = request.sampling.seed.unwrap_or_else(|| fastrand::u64(..));
         let generation = Self {
-            label: String::new(),
+            route: None,
             text: preparer.text.clone(),
             context: preparer.context,
             sampler: Sampler::new(request.sampling.or(preparer.text.sampling), seed),

@@ -10,6 +10,8 @@ use crate::{Error, Events, Generation, Prompt, Request, Result, ToolChoice};
 
 /// Tokenizing takes many times a text's size, so a long one is first counted in parts of this size.
 const PART_BYTES: usize = 64 << 10;
+/// The room that a long conversation keeps for its answer, or else a quarter of the context.
+const ANSWER_TOKENS: usize = 2048;
 
 pub struct Preparer {
     pub text: Arc<Text>,
@@ -68,6 +70,27 @@ impl Preparer {
         let mut tokens = self.text.tokenizer.encode_shielded(first.get(..same)?).ok()?;
         tokens.truncate(tokens.iter().rposition(|&token| self.text.ends_message(token))? + 1);
         Some(tokens).filter(|tokens| tokens.len() < self.context)
+    }
+
+    /// Drops the oldest turns of a conversation that leaves its answer too little room, and returns
+    /// how many messages went. All the rest must then be computed again, so it goes down to half
+    /// the context. System messages at its start stay, and so does a conversation whose last turn
+    /// would not fit alone.
+    pub fn make_room(&self, chat: &mut Chat) -> Result<usize> {
+        let first = chat.messages.iter().take_while(|it| it.role == "system").count();
+        let from = |cut: usize| {
+            let messages = [&chat.messages[..first], &chat.messages[cut..]].concat();
+            self.count(Prompt::Chat(Chat { messages, ..chat.clone() }))
+        };
+        let turns = first + 1..chat.messages.len();
+        let cuts = Vec::from_iter(turns.filter(|&at| chat.messages[at].role == "user"));
+        let Some((&last, earlier)) = cuts.split_last() else { return Ok(0) };
+        let is_crowded = from(first)? + (self.context / 4).min(ANSWER_TOKENS) > self.context;
+        if !is_crowded || from(last)? > self.context {
+            return Ok(0);
+        }
+        let is_too_long = |&cut: &usize| from(cut).is_ok_and(|tokens| tokens > self.context / 2);
+        Ok(chat.messages.drain(first..cuts[earlier.partition_point(is_too_long)]).count())
     }
 
     /// The number of a prompt's tokens, even if they would not fit.

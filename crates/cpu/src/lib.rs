@@ -3,6 +3,7 @@
 mod attention;
 mod backend;
 mod cache;
+mod cores;
 mod delta;
 #[allow(unsafe_code)]
 mod kernels;
@@ -16,4 +17,5 @@ mod simd;
 mod threads;
 
 pub use backend::Cpu;
+pub use cores::fast_cores;
 pub use simd::Isa;

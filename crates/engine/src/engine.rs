@@ -15,8 +15,8 @@ use crate::profile::Profiler;
 use crate::step::divided;
 use crate::weights::Weights;
 use crate::{
-    Backend, Error, Feed, Group, LOGIT_ROWS, Phase, Plan, Profile, Result, Runner, Segment,
-    Sequence, Statistics, Step, check_known,
+    Backend, Error, ExpertState, Feed, Group, LOGIT_ROWS, Phase, Plan, Profile, Result, Runner,
+    Segment, Sequence, Statistics, Step, check_known,
 };
 
 const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
@@ -62,6 +62,7 @@ pub struct Engine<B: Backend> {
     /// Those that the back end's scratch is sized for.
     rows: usize,
     lent_bytes: u64,
+    aside_bytes: u64,
     access: Access,
 }
 
@@ -109,6 +110,7 @@ impl<B: Backend> Engine<B> {
             paused: Vec::new(),
             rows: 1,
             lent_bytes: 0,
+            aside_bytes: 0,
         })
     }
 
@@ -129,7 +131,7 @@ impl<B: Backend> Engine<B> {
         let paused: usize = self.paused.iter().map(|(_, stream)| stream.len()).sum();
         let held = kv + self.lent_bytes + (paused + more_bytes) as u64;
         let division = self.plan.during(backend, held, self.rows);
-        experts.resize(division.expert_slots);
+        experts.resize(self.plan.expert_slots_leaving(&division, self.aside_bytes));
         dense.resize(&division);
     }
 
@@ -283,6 +285,11 @@ impl<B: Backend> Runner for Engine<B> {
         if grows { self.make_room(0) } else { Ok(()) }
     }
 
+    fn set_aside(&mut self, bytes: u64) -> Result<()> {
+        self.aside_bytes = if self.forward.backend.is_elastic() { bytes } else { 0 };
+        self.make_room(0)
+    }
+
     fn warm(&mut self) -> Result<()> {
         let Forward { spec, experts, .. } = &mut self.forward;
         let evenly = (0..spec.most_experts()).flat_map(|expert| {
@@ -295,6 +302,21 @@ impl<B: Backend> Runner for Engine<B> {
         let Forward { experts, dense, unseen_uses, .. } = &self.forward;
         let unseen = Traffic { uses: *unseen_uses, ..Traffic::default() };
         Statistics { experts: experts.traffic() + unseen, dense: dense.traffic() }
+    }
+
+    fn expert_map(&self) -> Vec<Vec<ExpertState>> {
+        let Forward { spec, experts: pool, profiler, unseen_uses, .. } = &self.forward;
+        let layers = spec.layers.iter().enumerate().filter_map(|(index, layer)| {
+            // A device that chooses by itself does not tell.
+            let used = if *unseen_uses > 0 { &[] } else { profiler.latest(index) };
+            let state = |(expert, unit): (usize, &UnitId)| match used.binary_search(&expert) {
+                Ok(_) if pool.missed(unit.0) => ExpertState::Read,
+                Ok(_) => ExpertState::Hit,
+                Err(_) => ExpertState::Unused(pool.presence(unit.0)),
+            };
+            Some(layer.experts.as_ref()?.units.iter().enumerate().map(state).collect())
+        });
+        layers.collect()
     }
 
     fn take_profile(&mut self) -> Profile {

@@ -326,6 +326,13 @@ impl Plan {
         !device.is_elastic() && self.decoding(device).expert_slots == self.expert_count
     }
 
+    /// The slots for experts that remain of a division once some bytes are to stay free.
+    pub(crate) fn expert_slots_leaving(&self, parts: &Breakdown, bytes: u64) -> usize {
+        let lacking = (parts.total() + bytes).saturating_sub(self.budget) as usize;
+        let slots = parts.expert_slots.saturating_sub(lacking.div_ceil(self.expert_slot_bytes));
+        slots.max(self.least_expert_slots)
+    }
+
     /// The dense weights that this division reads again for every token.
     pub fn streamed_bytes(&self, parts: &Breakdown) -> u64 {
         self.bytes_of(self.busy).saturating_sub(parts.dense)

@@ -118,6 +118,11 @@ impl Profiler {
         self.latest[layer] = chosen;
     }
 
+    /// A layer's experts in its last step, in order.
+    pub fn latest(&self, layer: usize) -> &[usize] {
+        &self.latest[layer]
+    }
+
     pub fn take(&mut self) -> Profile {
         let profile = self.profile.clone();
         self.profile.times = ByBlock::default();

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use siskin_pager::{Access, Traffic};
+use siskin_pager::{Access, Presence, Traffic};
 
 use crate::{Group, Phase, Plan, Profile, Result, Sequence};
 
@@ -28,6 +28,16 @@ impl Statistics {
     pub fn total(&self) -> Traffic {
         self.experts + self.dense
     }
+}
+
+/// What has lately become of an expert.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ExpertState {
+    /// Its layer's last step did not use it.
+    Unused(Presence),
+    Hit,
+    /// That step read it from the disk.
+    Read,
 }
 
 pub trait Runner: Send {
@@ -86,10 +96,17 @@ pub trait Runner: Send {
     /// Makes way for a prompt cache that is about to have this size.
     fn lend(&mut self, bytes: u64) -> Result<()>;
 
+    /// Keeps this many bytes of the host's budget free for other work, as far as the experts can
+    /// do without them. A GPU's slots give nothing back.
+    fn set_aside(&mut self, bytes: u64) -> Result<()>;
+
     /// Reads as many experts as there are slots for.
     fn warm(&mut self) -> Result<()>;
 
     fn statistics(&self) -> Statistics;
+
+    /// For each layer that has experts, each of them.
+    fn expert_map(&self) -> Vec<Vec<ExpertState>>;
 
     /// What has happened since the last call.
     fn take_profile(&mut self) -> Profile;

@@ -21,6 +21,7 @@ impl WeightFile {
 
     /// Reads at least `length` bytes. The buffer holds whole sectors; the file may end in one.
     pub fn read(&self, offset: u64, length: usize, buffer: &mut [u8]) -> io::Result<()> {
+        // Wine accepts what Windows would refuse, and macOS would quietly cache it.
         let aligned = |value: usize| value.is_multiple_of(ALIGNMENT);
         assert!(
             aligned(offset as usize) && aligned(buffer.len()) && aligned(buffer.as_ptr().addr())
@@ -76,7 +77,14 @@ fn open_direct(path: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+#[cfg(windows)]
+fn open_direct(path: &Path) -> io::Result<File> {
+    use std::os::windows::fs::OpenOptionsExt;
+    const FILE_FLAG_NO_BUFFERING: u32 = 0x2000_0000;
+    File::options().read(true).custom_flags(FILE_FLAG_NO_BUFFERING).open(path)
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "macos", windows)))]
 fn open_direct(_: &Path) -> io::Result<File> {
     Err(io::ErrorKind::Unsupported.into())
 }

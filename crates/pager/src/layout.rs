@@ -1,7 +1,9 @@
 use std::ops::Range;
 
-/// Direct reads need their offset, length and address to be multiples of the sector size.
-pub(crate) const ALIGNMENT: usize = 4096;
+/// Direct reads need their offset, length and address to be multiples of the sector size. macOS
+/// caches any part of a page, and on Apple's chips a page has 16 KiB.
+pub(crate) const ALIGNMENT: usize =
+    if cfg!(all(target_vendor = "apple", target_arch = "aarch64")) { 16 << 10 } else { 4096 };
 
 /// A run of bytes in one of the files.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,11 +62,15 @@ mod tests {
     #[test]
     fn adjacent_extents_take_one_read_and_distant_ones_their_own() {
         let extent = |file, offset, length| Extent { file, offset, length };
-        let unit =
-            [extent(0, 5001, 4000), extent(0, 4097, 904), extent(0, 0, 0), extent(1, 9001, 5)];
-        let layout = Layout::of(&unit);
-        assert_eq!(layout.reads, [extent(0, 4096, 4905), extent(1, 8192, 814)]);
-        assert_eq!(layout.pieces, [905..4905, 1..905, 0..0, 9001..9006]);
-        assert_eq!(layout.bytes, 3 * ALIGNMENT);
+        let (sector, size) = (ALIGNMENT as u64, ALIGNMENT);
+        let layout = Layout::of(&[
+            extent(0, sector + 905, size - 96),
+            extent(0, sector + 1, 904),
+            extent(0, 0, 0),
+            extent(1, 2 * sector + 809, 5),
+        ]);
+        assert_eq!(layout.reads, [extent(0, sector, size + 809), extent(1, 2 * sector, 814)]);
+        assert_eq!(layout.pieces, [905..size + 809, 1..905, 0..0, 2 * size + 809..2 * size + 814]);
+        assert_eq!(layout.bytes, 3 * size);
     }
 }

@@ -24,7 +24,7 @@ pub use checksums::{Checksums, Span};
 pub use file::forget_cached;
 pub use layout::{Extent, Layout, host_bytes};
 pub use pages::Pages;
-pub use pool::Pool;
+pub use pool::{Pool, Presence};
 pub use reader::Reader;
 pub use readers::{READ_THREADS, Readers};
 pub use slot::{HostSlot, Slot};

@@ -16,6 +16,19 @@ struct Unit {
     claim: Claim,
     /// Whether it has been used again since it came into its slot, and so is likely to stay.
     settled: bool,
+    /// Whether a read of it has begun that no request has used yet.
+    fresh: bool,
+    /// Whether its last use took a read.
+    missed: bool,
+}
+
+/// Where a unit is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    OnDisk,
+    /// In the host's memory behind a card.
+    Backed,
+    Resident,
 }
 
 /// A unit's part in the current request, from the easiest to evict to the hardest.
@@ -173,6 +186,19 @@ impl<S: Slot> Pool<S> {
         self.slots.slot_of(unit)
     }
 
+    pub fn presence(&self, unit: usize) -> Presence {
+        match (self.slots.has(unit), self.backing.has(unit)) {
+            (true, _) => Presence::Resident,
+            (_, true) => Presence::Backed,
+            _ => Presence::OnDisk,
+        }
+    }
+
+    /// Whether a unit's last use took a read.
+    pub fn missed(&self, unit: usize) -> bool {
+        self.units[unit].missed
+    }
+
     /// Loads the first of these units, as many as there are slots. Empty slots fill in order.
     pub fn fill(&mut self, units: impl IntoIterator<Item = usize>) -> Result<()> {
         self.read_all(units.into_iter().take(self.active.max(self.backing.len())))
@@ -224,8 +250,9 @@ impl<S: Slot> Pool<S> {
                 self.fetch(unit, index);
             }
             self.traffic.uses += 1;
-            self.units[unit].settled = !missed;
-            self.units[unit].claim = Claim::Leased { missed };
+            let Unit { heat, fresh, .. } = self.units[unit];
+            let (claim, settled) = (Claim::Leased { missed }, !missed);
+            self.units[unit] = Unit { heat, claim, settled, fresh: false, missed: fresh };
             self.reads_ahead += usize::from(missed);
             self.leases += 1;
             self.admitted += 1;
@@ -243,7 +270,7 @@ impl<S: Slot> Pool<S> {
     /// A backing that cannot hold everything first drops what the card looks set to keep.
     fn backing_victim(&self) -> Option<usize> {
         self.backing.victim(self.backing.len(), |unit| {
-            let Unit { claim, heat, settled } = self.units[unit];
+            let Unit { claim, heat, settled, .. } = self.units[unit];
             let needed = !(settled && self.slots.has(unit));
             Some((needed, claim, heat.to_bits()))
         })
@@ -261,6 +288,7 @@ impl<S: Slot> Pool<S> {
     }
 
     fn start_read(&mut self, unit: usize, index: usize, cause: Cause) {
+        self.units[unit].fresh = true;
         let slot = self.slots.lend(index, unit);
         let via = self.backing_victim().map(|index| (index, self.backing.lend(index, unit)));
         self.readers.submit(Job { unit, slot, index, via, cause }, self.replies.0.clone());
@@ -298,6 +326,7 @@ impl<S: Slot> Pool<S> {
         match (cause, claim) {
             (Cause::Demand, _) => {}
             (Cause::Guess, Claim::None) => {
+                self.units[unit].fresh = false;
                 self.traffic.wasted_bytes += bytes;
                 self.traffic.lost += time.end - asked;
             }

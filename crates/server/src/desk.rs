@@ -1,34 +1,31 @@
 //! The engine's side of the server.
 
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
 
 use siskin_chat::{Finish, Generation, Summary};
 use siskin_engine::{Ending, Reuse, Scheduler};
 
-use crate::Served;
 use crate::foresight::Foresight;
-use crate::metrics::{Metrics, finish_name};
+use crate::metrics::finish_name;
+use crate::station::lock;
+use crate::{Served, Station};
 
 /// A program sends its next request at once, and that is done sooner in one step than in two.
 const LULL: Duration = Duration::from_millis(300);
 
-/// A prompt's tokens and its task, or else the order to stop.
-pub type Submission = Option<(Vec<u32>, Generation)>;
-
-#[derive(Clone, Default)]
-pub(crate) struct SharedMetrics(Arc<Mutex<Metrics>>);
-
-impl SharedMetrics {
-    pub fn lock(&self) -> MutexGuard<'_, Metrics> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+pub enum Order {
+    /// A prompt's tokens, and its task.
+    Answer(Vec<u32>, Box<Generation>),
+    /// Leave free what the station has set aside, and then hang up on this.
+    MakeWay(Sender<()>),
+    Stop,
 }
 
 pub struct Desk {
-    pub inbox: Receiver<Submission>,
-    pub(crate) metrics: SharedMetrics,
+    pub inbox: Receiver<Order>,
+    pub(crate) station: Arc<Station>,
     pub(crate) served: Arc<Served>,
 }
 
@@ -36,43 +33,54 @@ impl Desk {
     /// Answers until the order to stop, and then saves the prompt cache.
     pub fn work(self, scheduler: &mut Scheduler<Generation>) -> siskin_engine::Result<()> {
         let mut foresight = Foresight::default();
+        self.make_way(scheduler)?;
         loop {
+            lock(&self.station.activity).draw(scheduler.runner(), !scheduler.is_idle());
             let wait = match scheduler.is_idle() {
                 true if foresight.has_work() => LULL,
                 true => Duration::MAX,
                 false => Duration::ZERO,
             };
             match self.inbox.recv_timeout(wait) {
-                Ok(Some((tokens, generation))) => {
+                Ok(Order::Answer(tokens, generation)) => {
                     foresight.give_way(&tokens);
-                    scheduler.submit(tokens, generation);
+                    scheduler.submit(tokens, *generation);
                 }
-                Ok(None) | Err(RecvTimeoutError::Disconnected) => break,
+                Ok(Order::MakeWay(_done)) => self.make_way(scheduler)?,
+                Ok(Order::Stop) | Err(RecvTimeoutError::Disconnected) => break,
                 Err(_) if scheduler.is_idle() => foresight.start(&self.served.preparer, scheduler),
                 Err(_) => self.tick(scheduler, &mut foresight),
             }
         }
-        for (generation, ending) in scheduler.abandon().into_iter().filter(|it| is_a_clients(&it.0))
-        {
-            self.end(generation, ending);
-        }
+        scheduler.abandon().into_iter().for_each(|(generation, it)| self.end(generation, it));
+        lock(&self.station.metrics).load = scheduler.load();
         drop(self);
         scheduler.persist()
     }
 
+    /// Counts and logs an answer, if a client asked for it.
     pub fn end(&self, generation: Generation, ending: Ending) {
-        let label = generation.label.clone();
+        let Some(route) = generation.route else { return };
         generation.end(ending, |summary| {
-            self.metrics.lock().record(summary);
-            (self.served.log)(&format!("{label}: {}", describe(summary)));
+            lock(&self.station.metrics).record(summary);
+            (self.served.log)(&format!("{route}: {}", describe(summary)));
         });
     }
 
+    fn make_way(&self, scheduler: &mut Scheduler<Generation>) -> siskin_engine::Result<()> {
+        scheduler.set_aside(self.station.aside_bytes())
+    }
+
     fn tick(&self, scheduler: &mut Scheduler<Generation>, foresight: &mut Foresight) {
+        let (start, before) = (Instant::now(), scheduler.runner().statistics());
+        let earlier = scheduler.load();
         let (ended, load) = (scheduler.tick(), scheduler.load());
-        let mut metrics = self.metrics.lock();
+        let (statistics, decoded) =
+            (scheduler.runner().statistics(), load.decoded - earlier.decoded);
+        lock(&self.station.activity).record(start.elapsed(), decoded, statistics.since(&before));
+        let mut metrics = lock(&self.station.metrics);
         let failures = std::mem::replace(&mut metrics.load, load).stored.failures;
-        metrics.statistics = Some(scheduler.runner().statistics());
+        metrics.statistics = Some(statistics);
         drop(metrics);
         if load.stored.failures > failures {
             (self.served.log)(
@@ -80,7 +88,7 @@ impl Desk {
             );
         }
         for (generation, ending) in ended {
-            if !is_a_clients(&generation) {
+            if generation.route.is_none() {
                 foresight.end();
                 continue;
             }
@@ -93,10 +101,6 @@ impl Desk {
             chat.iter().for_each(|chat| foresight.note(chat, &self.served.preparer, scheduler));
         }
     }
-}
-
-fn is_a_clients(generation: &Generation) -> bool {
-    !generation.label.is_empty()
 }
 
 fn describe(summary: &Summary) -> String {

@@ -8,6 +8,8 @@ use axum::http::{HeaderMap, StatusCode};
 
 use crate::refusal::{Refusal, Result};
 
+const RELAY_HEADERS: [&str; 4] = ["forwarded", "via", "x-forwarded-for", "x-real-ip"];
+
 #[derive(Clone, Debug, Default)]
 pub struct Access {
     pub key: Option<String>,
@@ -21,14 +23,8 @@ impl Access {
     /// A page can point a name of its own at this machine, and would then be of the server's
     /// origin. It cannot do that with an address.
     pub(crate) fn check_host(&self, headers: &HeaderMap, on_loopback: bool) -> Result<()> {
-        let authority =
-            text(headers, HOST.as_str()).and_then(|host| host.parse::<Authority>().ok());
-        let host = authority.as_ref().map_or("", Authority::host);
-        let is_own = match host.trim_matches(['[', ']']).parse::<IpAddr>() {
-            Ok(address) => address.is_loopback() || !on_loopback,
-            Err(_) => host.eq_ignore_ascii_case("localhost"),
-        };
-        if is_own || lists(&self.hosts, host) {
+        let host = host(headers);
+        if is_own(&host, on_loopback) || lists(&self.hosts, &host) {
             return Ok(());
         }
         let message = format!(
@@ -42,8 +38,9 @@ impl Access {
         let Some(origin) = headers.get(ORIGIN).map(|it| it.to_str().unwrap_or("null")) else {
             return Ok(false);
         };
-        if origin.strip_prefix("http://").is_some_and(|it| Some(it) == text(headers, HOST.as_str()))
-        {
+        // Behind a proxy, its own page comes by TLS.
+        let authority = origin.strip_prefix("http://").or(origin.strip_prefix("https://"));
+        if authority.is_some_and(|it| Some(it) == text(headers, HOST.as_str())) {
             return Ok(false);
         } else if lists(&self.origins, origin) {
             return Ok(true);
@@ -51,6 +48,17 @@ impl Access {
         let message = format!(
             "a page from `{origin:.100}` may not use this server. To allow it, start the server with --allow-origin."
         );
+        Err(Refusal::new(StatusCode::FORBIDDEN, message))
+    }
+
+    /// Managing models and reading conversations is for the holder of the key. Where there is none,
+    /// it is not for the other pages and names that may ask for answers, nor for a proxy's clients.
+    pub(crate) fn check_owner(&self, headers: &HeaderMap, from_other_page: bool) -> Result<()> {
+        let is_relayed = RELAY_HEADERS.iter().any(|&name| headers.contains_key(name));
+        if self.key.is_some() || is_own(&host(headers), true) && !from_other_page && !is_relayed {
+            return Ok(());
+        }
+        let message = "the app answers only its own page at localhost. To use it from elsewhere, start the server with --api-key.";
         Err(Refusal::new(StatusCode::FORBIDDEN, message))
     }
 
@@ -68,6 +76,18 @@ impl Access {
         }
         let message = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key: KEY`.";
         Err(Refusal::new(StatusCode::UNAUTHORIZED, message))
+    }
+}
+
+fn host(headers: &HeaderMap) -> String {
+    let authority = text(headers, HOST.as_str()).and_then(|host| host.parse::<Authority>().ok());
+    authority.as_ref().map_or("", Authority::host).into()
+}
+
+fn is_own(host: &str, on_loopback: bool) -> bool {
+    match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+        Ok(address) => address.is_loopback() || !on_loopback,
+        Err(_) => host.eq_ignore_ascii_case("localhost"),
     }
 }
 

@@ -3,7 +3,6 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::mpsc::Sender;
 use std::time::Duration;
 
 use axum::Router;
@@ -17,35 +16,36 @@ use futures_util::stream;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use crate::desk::{SharedMetrics, Submission};
-use crate::json;
+use crate::json::{self, reply};
 use crate::protocols::{self, Endpoint, Exchange, Prepared};
-use crate::queue::{Queue, Ticket};
+use crate::queue::Ticket;
 use crate::refusal::{Refusal, Result};
-use crate::{Served, Settings};
+use crate::station::{Loaded, lock};
+use crate::{Order, Served, Settings, Station, app};
 
 pub struct Front {
-    served: Arc<Served>,
-    settings: Settings,
-    address: SocketAddr,
-    started: jiff::Timestamp,
-    outbox: Sender<Submission>,
-    metrics: SharedMetrics,
-    queue: Queue,
+    pub station: Arc<Station>,
+    pub settings: Settings,
+    pub address: SocketAddr,
 }
 
 type Shared = State<Arc<Front>>;
 
 pub fn routes(front: Arc<Front>) -> Router {
+    let one_model = async |State(front): Shared| front.loaded().map(|it| reply(&it.describe()));
+    let answering = |endpoint| post(move |front, body| answer(front, endpoint, body));
     let mut router = Router::new()
         .route("/health", get(async || reply(&json!({ "status": "ok" }))))
         .route("/metrics", get(metrics))
         .route("/v1/models", get(models))
-        .route("/v1/models/{*name}", get(async |State(front): Shared| reply(&front.model())))
+        .route("/v1/models/{*name}", get(one_model))
         .route("/v1/messages/count_tokens", post(count_tokens));
     for endpoint in Endpoint::ALL {
+        router = router.route(endpoint.path(), answering(endpoint));
+    }
+    if let Some(app) = front.settings.app.clone() {
         router =
-            router.route(endpoint.path(), post(move |front, body| answer(front, endpoint, body)));
+            router.route(Endpoint::App.path(), answering(Endpoint::App)).merge(app.with_state(()));
     }
     let unknown = "there is no such route. The base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's.";
     router
@@ -75,7 +75,13 @@ async fn guard(State(front): Shared, request: Request, next: Next) -> Response {
             StatusCode::NO_CONTENT.into_response()
         }
         (Err(refusal), _) => refusal.clone().into_response(),
-        (_, Err(refusal)) if path != "/health" => refusal.into_response(),
+        (_, Err(refusal)) if path != "/health" && !app::is_page(&path) => refusal.into_response(),
+        (&Ok(foreign), _) if path.starts_with(app::PREFIX) => {
+            match access.check_owner(&headers, foreign) {
+                Ok(()) => next.run(request).await,
+                Err(refusal) => refusal.into_response(),
+            }
+        }
         _ => next.run(request).await,
     };
     if let Some(refusal) = response.extensions_mut().remove::<Refusal>() {
@@ -97,28 +103,35 @@ async fn guard(State(front): Shared, request: Request, next: Next) -> Response {
 }
 
 async fn metrics(State(front): Shared) -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], front.metrics.lock().exposition())
+    (
+        [(header::CONTENT_TYPE, "text/plain; version=0.0.4")],
+        lock(&front.station.metrics).exposition(),
+    )
 }
 
 async fn models(State(front): Shared) -> Response {
-    let name = &front.served.name;
+    let loaded = front.station.loaded();
+    let name = loaded.as_ref().map(|it| &it.served.name);
+    let data = Vec::from_iter(loaded.as_deref().map(Loaded::describe));
     reply(
-        &json!({ "object": "list", "data": [front.model()], "has_more": false, "first_id": name, "last_id": name }),
+        &json!({ "object": "list", "data": data, "has_more": false, "first_id": name, "last_id": name }),
     )
 }
 
 async fn count_tokens(State(front): Shared, body: Body) -> Result<Response> {
-    let (count, _) =
-        front.read(body, |body, served| Endpoint::Messages.count_tokens(body, served)).await?;
+    let count = |body, served: &Served| Endpoint::Messages.count_tokens(body, served);
+    let (count, _) = front.loaded()?.read(body, count).await?;
     Ok(reply(&json!({ "input_tokens": count })))
 }
 
 /// When a client hangs up, this future or the response's stream is dropped, and the exchange too.
 async fn answer(State(front): Shared, endpoint: Endpoint, body: Body) -> Result<Response> {
+    let loaded = front.loaded()?;
     let (prepared, ticket) =
-        front.read(body, move |body, served| endpoint.prepare(body, served)).await?;
+        loaded.read(body, move |body, served| endpoint.prepare(body, served)).await?;
     let Prepared { tokens, generation, mut exchange } = prepared;
-    front.outbox.send(Some((tokens, generation))).map_err(|_| Refusal::stopping())?;
+    let order = Order::Answer(tokens, generation.into());
+    loaded.outbox.send(order).map_err(|_| Refusal::stopping())?;
     if exchange.streams {
         return Ok(event_stream(exchange, ticket, front.settings.keep_alive));
     }
@@ -154,41 +167,20 @@ fn event_stream(exchange: Exchange, ticket: Ticket, keep_alive: Duration) -> Res
     (headers, Body::from_stream(frames)).into_response()
 }
 
-fn reply(body: &Value) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
-}
-
 impl Front {
-    pub fn new(
-        served: Arc<Served>,
-        settings: Settings,
-        address: SocketAddr,
-        outbox: Sender<Submission>,
-        metrics: SharedMetrics,
-    ) -> Self {
-        let (queue, started) = (Queue::new(settings.capacity), jiff::Timestamp::now());
-        Self { served, settings, address, started, outbox, metrics, queue }
-    }
-
-    /// With the fields of both protocols.
-    fn model(&self) -> Value {
-        let (name, context) = (&self.served.name, self.served.preparer.context);
-        json!({
-            "id": name, "object": "model", "created": self.started.as_second(), "owned_by": "siskin",
-            "type": "model", "display_name": name, "created_at": self.started.to_string(), "lifecycle": "active",
-            "max_input_tokens": context,
-        })
+    fn loaded(&self) -> Result<Arc<Loaded>> {
+        self.station.loaded().ok_or_else(Refusal::no_model)
     }
 
     /// A message may quote the request, so the log has only the field's name.
     fn refuse(&self, path: &str, refusal: &Refusal) -> Response {
-        *self.metrics.lock().refusals.entry(refusal.status.as_u16()).or_default() += 1;
+        *lock(&self.station.metrics).refusals.entry(refusal.status.as_u16()).or_default() += 1;
         let cause = match (refusal.code, &refusal.field) {
             (None, Some(field)) => format!(": the field {:.100}", field.escape_debug().to_string()),
             (None, None) if refusal.status == StatusCode::BAD_REQUEST => String::new(),
             _ => format!(": {}", refusal.message),
         };
-        (self.served.log)(&format!("{path:.100}: {}{cause}", refusal.status));
+        (self.station.log)(&format!("{path:.100}: {}{cause}", refusal.status));
         let mut response =
             (refusal.status, reply(&protocols::error(path, refusal))).into_response();
         if refusal.status == StatusCode::TOO_MANY_REQUESTS {
@@ -196,18 +188,30 @@ impl Front {
         }
         response
     }
+}
+
+impl Loaded {
+    /// With the fields of both protocols.
+    fn describe(&self) -> Value {
+        let (name, context) = (&self.served.name, self.served.preparer.context);
+        json!({
+            "id": name, "object": "model", "created": self.since.as_second(), "owned_by": "siskin",
+            "type": "model", "display_name": name, "created_at": self.since.to_string(), "lifecycle": "active",
+            "max_input_tokens": context,
+        })
+    }
 
     /// Receives a body, and has it worked on away from this thread.
     async fn read<T: Send + 'static>(
-        self: &Arc<Self>,
+        &self,
         body: Body,
         work: impl FnOnce(Value, &Served) -> Result<T> + Send + 'static,
     ) -> Result<(T, Ticket)> {
-        let ((bytes, ticket), front) = (self.queue.receive(body).await?, self.clone());
+        let ((bytes, ticket), served) = (self.queue.receive(body).await?, self.served.clone());
         let done = tokio::task::spawn_blocking(move || {
             let body = json::parse(&bytes)?;
             drop(bytes);
-            Ok((work(body, &front.served)?, ticket))
+            Ok((work(body, &served)?, ticket))
         });
         done.await
             .map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
-use axum::http::StatusCode;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
 use serde_json::Value;
 
 use crate::refusal::{Refusal, Result};
@@ -15,6 +16,10 @@ const MAX_VALUES: usize = 150_000;
 
 pub fn too_large() -> Refusal {
     Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than 4 MiB. Shorten it.")
+}
+
+pub fn reply(body: &Value) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
 }
 
 pub fn parse(body: &[u8]) -> Result<Value> {

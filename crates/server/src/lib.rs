@@ -1,6 +1,8 @@
 //! OpenAI's and Anthropic's protocols as thin adapters over one kind of request, served over HTTP
-//! or read from a batch file.
+//! or read from a batch file; and the web app.
 
+mod activity;
+pub mod app;
 mod batch;
 mod desk;
 mod foresight;
@@ -12,15 +14,19 @@ mod protocols;
 mod queue;
 mod refusal;
 mod server;
+mod station;
 
 use std::sync::Arc;
 
 pub use batch::{Batch, BatchError, Tally};
-pub use desk::Desk;
+pub use desk::{Desk, Order};
 pub use guard::Access;
+pub use json::Field;
+pub use refusal::Refusal;
 pub use server::{Server, Settings, signal};
 use siskin_chat::Preparer;
 use siskin_text::Grammars;
+pub use station::{Aside, Station};
 
 /// Takes a line at a time, and never any of a prompt's text.
 pub type Log = Arc<dyn Fn(&str) + Send + Sync>;

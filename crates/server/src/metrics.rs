@@ -51,7 +51,7 @@ impl Metrics {
     }
 
     pub fn exposition(&self) -> String {
-        let (Load { waiting, running, stored }, mut page) = (self.load, Page::default());
+        let (Load { waiting, running, stored, .. }, mut page) = (self.load, Page::default());
         page.begin("requests_total", "counter", "Answers, by how they ended.");
         self.endings
             .iter()

@@ -32,7 +32,15 @@ impl Refusal {
     }
 
     pub fn stopping() -> Self {
-        Self::new(StatusCode::SERVICE_UNAVAILABLE, "the server is shutting down. Try again later.")
+        Self::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the model was unloaded, or the server is shutting down. Try again later.",
+        )
+    }
+
+    pub fn no_model() -> Self {
+        let message = "no model is loaded. Load one on this server's page, or wait until it has.";
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
     pub fn unprepared(error: Error, names: &Names) -> Self {

@@ -3,16 +3,15 @@
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
-use std::sync::mpsc::channel;
 use std::time::Duration;
 
+use axum::Router;
 use axum::serve::ListenerExt;
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
-use crate::desk::SharedMetrics;
 use crate::http::{self, Front};
-use crate::{Access, Desk, Served};
+use crate::{Access, Station};
 
 /// How long clients get to take their last events.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -22,10 +21,10 @@ const STACK_BYTES: usize = 8 << 20;
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub access: Access,
-    /// The most requests at once, running or waiting.
-    pub capacity: usize,
     /// The longest silence in a stream.
     pub keep_alive: Duration,
+    /// The [web app's routes](crate::app::routes), if it is served.
+    pub app: Option<Router>,
 }
 
 pub struct Server {
@@ -38,12 +37,12 @@ impl Server {
         Self { listener, settings }
     }
 
-    /// Serves for as long as `engine` runs. Once `stop` has ended, the order to stop is on its desk.
+    /// Serves for as long as `engine` runs. `stop` runs beside it, to tell it when to end.
     pub fn run<T>(
         self,
-        served: Served,
+        station: Arc<Station>,
         stop: impl Future<Output = ()> + Send + 'static,
-        engine: impl FnOnce(Desk) -> T,
+        engine: impl FnOnce() -> T,
     ) -> io::Result<T> {
         // One request is prepared at a time, which bounds the memory that takes.
         let runtime = tokio::runtime::Builder::new_current_thread()
@@ -51,7 +50,7 @@ impl Server {
             .thread_stack_size(STACK_BYTES)
             .enable_all()
             .build()?;
-        let (address, served) = (self.listener.local_addr()?, Arc::new(served));
+        let address = self.listener.local_addr()?;
         self.listener.set_nonblocking(true)?;
         let listener =
             runtime.block_on(async { tokio::net::TcpListener::from_std(self.listener) })?;
@@ -60,18 +59,11 @@ impl Server {
         if runtime.block_on(async { stop.as_mut().now_or_never() }).is_some() {
             return Err(io::ErrorKind::Interrupted.into());
         }
-        (served.log)(&format!("Serving {} at http://{address}/v1", served.name));
-
-        let ((outbox, inbox), metrics) = (channel(), SharedMetrics::default());
-        let front =
-            Front::new(served.clone(), self.settings, address, outbox.clone(), metrics.clone());
+        let front = Front { station, settings: self.settings, address };
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
         let (running, ended) = oneshot::channel::<()>();
         let serve = async {
-            tokio::spawn(async move {
-                stop.await;
-                drop(outbox.send(None));
-            });
+            tokio::spawn(stop);
             let (closing, closed) = oneshot::channel::<()>();
             let server = axum::serve(listener, http::routes(Arc::new(front)))
                 .with_graceful_shutdown(async { drop(closed.await) });
@@ -83,7 +75,7 @@ impl Server {
             // It goes when the engine does, even in a panic.
             let _running = running;
             scope.spawn(|| runtime.block_on(serve));
-            engine(Desk { inbox, metrics, served })
+            engine()
         });
         runtime.shutdown_background();
         Ok(outcome)

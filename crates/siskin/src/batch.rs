@@ -61,7 +61,7 @@ impl Batch {
         options: &BatchOptions,
         mut on_progress: impl FnMut(BatchProgress) -> ControlFlow<()>,
     ) -> Result<BatchProgress> {
-        let (mut scheduler, mut served) =
+        let (mut scheduler, mut served, _) =
             load_shared(model.as_ref(), load, PromptCache::Memory, Arc::new(|_| {}))?;
         served.thinking = options.think;
         let tally =

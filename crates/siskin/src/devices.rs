@@ -32,6 +32,13 @@ pub enum Device {
     Metal(usize),
 }
 
+impl Device {
+    /// Whether planning for it brings graphics drivers into the process.
+    pub(crate) fn loads_drivers(self) -> bool {
+        self != Self::Cpu && (self != Self::Auto || Portable::hardware_may_exist())
+    }
+}
+
 impl FromStr for Device {
     type Err = Error;
 

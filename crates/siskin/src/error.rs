@@ -132,8 +132,8 @@ impl Internal for siskin_store::Error {
         match self {
             Self::Model(error) => error.kind(),
             Self::NoSuchPath(_)
-            | Self::Unknown(_)
-            | Self::NotInstalled(_)
+            | Self::Unknown { .. }
+            | Self::NotInstalled { .. }
             | Self::NotOnHub(_)
             | Self::NoRevision { .. } => ErrorKind::NotFound,
             Self::Write { .. }
@@ -147,6 +147,7 @@ impl Internal for siskin_store::Error {
             | Self::WrongHash(_)
             | Self::Changed(_) => ErrorKind::Damaged,
             Self::BadName(_)
+            | Self::NotRemote(_)
             | Self::Taken { .. }
             | Self::AlreadyQuantized(_)
             | Self::AlreadyInstalled(_)

@@ -111,14 +111,9 @@ impl GenerateOptions {
         };
         let prompt = match prompt {
             Prompt::Raw(text) => chat::Prompt::Raw(text.into()),
-            Prompt::Chat(messages) => chat::Prompt::Chat(Chat {
-                messages: messages
-                    .iter()
-                    .map(|it| siskin_text::Message::new(&it.role, &it.content))
-                    .collect(),
-                thinking: self.think,
-                ..Chat::default()
-            }),
+            Prompt::Chat(messages) => {
+                chat::Prompt::Chat(Chat { thinking: self.think, ..chat_of(messages) })
+            }
         };
         Ok(Request {
             sampling,
@@ -191,6 +186,16 @@ pub struct Completion {
 }
 
 impl Model {
+    /// Drops the oldest turns of a conversation that leaves too little of the context for an
+    /// answer, and returns how many messages went. System messages at its start stay. If even the
+    /// last turn would not fit, nothing is dropped, and [`Self::generate`] refuses it.
+    pub fn make_room(&self, messages: &mut Vec<Message>) -> Result<usize> {
+        let dropped =
+            self.preparer()?.make_room(&mut chat_of(messages)).map_err(Internal::public)?;
+        let first = messages.iter().take_while(|it| it.role == "system").count();
+        Ok(messages.drain(first..first + dropped).count())
+    }
+
     /// Answers a prompt. `on_event` sees the answer as it comes, and may stop it.
     pub fn generate(
         &mut self,
@@ -243,6 +248,11 @@ impl Model {
             read_bytes: after.since(&before).total().read_bytes,
         })
     }
+}
+
+fn chat_of(messages: &[Message]) -> Chat {
+    let messages = messages.iter().map(|it| siskin_text::Message::new(&it.role, &it.content));
+    Chat { messages: messages.collect(), ..Chat::default() }
 }
 
 fn finish(finish: chat::Finish) -> Result<Finish> {

@@ -1,6 +1,5 @@
 //! From files and options to a device and a plan.
 
-use std::num::NonZero;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -11,7 +10,6 @@ use siskin_model::{Checkpoint, Folder, LocalFolder, Spec, Storage, describe};
 use siskin_pager::{Access, Checksums, Extent, Reader};
 use siskin_store::{Location, Preview};
 use siskin_text::Text;
-use siskin_wgpu::Portable;
 
 use crate::devices::{self, Found};
 use crate::error::Internal;
@@ -21,7 +19,7 @@ use crate::{Device, Error, ErrorKind, Plan, Result};
 const MAX_THREADS: usize = 1024;
 const MAX_PARALLEL: usize = 64;
 /// What graphics drivers leave in a process that looked for a GPU and then did without.
-const IDLE_DRIVER_BYTES: u64 = 128 << 20;
+pub(crate) const IDLE_DRIVER_BYTES: u64 = 128 << 20;
 /// What the default leaves free of a card, for the driver and the desktop.
 const CARD_RESERVE_BYTES: u64 = 384 << 20;
 
@@ -53,13 +51,16 @@ pub struct LoadOptions {
     pub context: Option<usize>,
     /// Where to compute.
     pub device: Device,
-    /// Compute threads on the CPU. By default, one for each core.
+    /// Compute threads on the CPU. By default one for each core, but for a Mac's efficiency cores.
     pub threads: Option<usize>,
     /// How to read the weights.
     pub io: Io,
     /// Plans for a server or a batch that runs up to this many requests at once. A
     /// [`Server`](crate::Server) and a [`Batch`](crate::Batch) take 8 by default.
     pub parallel: Option<usize>,
+    /// For a conversation: saves the layers that forget at the end of each message, inside the
+    /// budget. Without it, a turn on Gemma or Qwen3.5 may have to prefill the earlier ones again.
+    pub checkpoints: bool,
 }
 
 /// A model whose headers and tokenizer have been read.
@@ -67,6 +68,7 @@ pub(crate) struct Described {
     pub spec: Arc<Spec>,
     storage: Storage,
     pub text: Result<Text>,
+    text_bytes: u64,
     checksums: Arc<Checksums>,
     /// What the checksums take, or will once the model is installed.
     checksum_bytes: u64,
@@ -141,7 +143,15 @@ impl Described {
     fn new(folder: &dyn Folder, checkpoint: Checkpoint, checksum_bytes: u64) -> Result<Self> {
         let (spec, storage) = describe(&checkpoint).map_err(Internal::public)?;
         let text = Text::load(folder, checkpoint, &spec).map_err(Internal::public);
-        Ok(Self { spec: Arc::new(spec), storage, text, checksums: Arc::default(), checksum_bytes })
+        let text_bytes = text.as_ref().map_or(0, |text| text.tokenizer.heap_bytes() as u64);
+        let (spec, checksums) = (Arc::new(spec), Arc::default());
+        Ok(Self { spec, storage, text, text_bytes, checksums, checksum_bytes })
+    }
+
+    /// The same without its large parts, of which a plan needs only the sizes.
+    pub fn for_planning(self) -> Self {
+        let text = Err(Error::new(ErrorKind::Unsupported, "the model is only being planned."));
+        Self { text, checksums: Arc::default(), ..self }
     }
 
     /// Plans for the device that the options ask for, and passes that to `next`. Where they leave
@@ -160,8 +170,7 @@ impl Described {
             next(planned)
         };
         let any = match options.device {
-            Device::Cpu => return next(on_cpu(0)?),
-            Device::Auto if !Portable::hardware_may_exist() => return next(on_cpu(0)?),
+            device if !device.loads_drivers() => return next(on_cpu(0)?),
             Device::Auto | Device::Gpu => options.device == Device::Gpu,
             named => return next(on_gpu(&devices::named(named)?)?),
         };
@@ -192,8 +201,7 @@ impl Described {
     }
 
     fn cpu(&self, threads: Option<usize>) -> Result<Backend> {
-        let threads =
-            threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        let threads = threads.unwrap_or_else(siskin_cpu::fast_cores);
         if !(1..=MAX_THREADS).contains(&threads) {
             let message = format!("--threads is {threads}, and must be from 1 to {MAX_THREADS}.");
             return Err(Error::new(ErrorKind::InvalidInput, message));
@@ -220,9 +228,9 @@ impl Described {
             card_budget,
             context: options.context,
             sequences: options.parallel.unwrap_or(1),
-            shared: options.parallel.is_some(),
+            shared: options.parallel.is_some() || options.checkpoints,
             other_bytes: driver_bytes + shared_bytes + self.checksum_bytes + serving_bytes,
-            text_bytes: self.text.as_ref().map_or(0, |text| text.tokenizer.heap_bytes() as u64),
+            text_bytes: self.text_bytes,
         };
         let plan = siskin_engine::Plan::new(&self.spec, &self.storage, device, request)
             .map_err(Internal::public)?;

@@ -17,7 +17,12 @@ impl Memory {
     pub fn detect() -> Self {
         let ram = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
         let system = System::new_with_specifics(ram);
-        let available = system.available_memory();
+        // On macOS, sysinfo takes the compressor's pages off a sum that never held them, which
+        // leaves nothing of a busy 8 GB.
+        let available = match cfg!(target_os = "macos") {
+            true => system.total_memory().saturating_sub(system.used_memory()),
+            false => system.available_memory(),
+        };
         let machine =
             Self { spare: available - (available / 5).min(2 << 30), limit: system.total_memory() };
         let memberships = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();

@@ -21,7 +21,7 @@ pub struct Model {
     pub(crate) load_time: Duration,
     /// Differs wherever the keys and values for the same tokens might.
     pub(crate) identity: String,
-    plan: Plan,
+    pub(crate) plan: Plan,
 }
 
 impl Model {
@@ -37,14 +37,12 @@ impl Model {
         let Described { spec, text, .. } = described;
         let preparer =
             text.map(|text| Preparer::new(Arc::new(text), spec.vocabulary, plan.context));
-        Ok(Self {
-            scheduler: Scheduler::new(runner),
-            spec,
-            preparer,
-            load_time: start.elapsed(),
-            identity,
-            plan,
-        })
+        let mut scheduler = Scheduler::new(runner);
+        if options.checkpoints {
+            let cache = siskin_engine::PromptCache::new(scheduler.runner());
+            scheduler = scheduler.with_cache(Some(cache));
+        }
+        Ok(Self { scheduler, spec, preparer, load_time: start.elapsed(), identity, plan })
     }
 
     /// How the model uses its budget.

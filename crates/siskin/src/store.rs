@@ -1,7 +1,7 @@
 use std::cell::RefCell;
 use std::fmt;
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use siskin_store::{CATALOG, CatalogEntry, Installed, Location, Progress, Reporter, Stage};
 
@@ -11,7 +11,7 @@ use crate::{LoadOptions, Plan, Result};
 
 /// The folder of installed models.
 #[derive(Clone, Debug)]
-pub struct Store(siskin_store::Store);
+pub struct Store(pub(crate) siskin_store::Store);
 
 /// A model in a [`Store`].
 #[derive(Clone, Debug)]
@@ -115,9 +115,14 @@ impl Store {
         Self(siskin_store::Store::at(home.into()))
     }
 
+    /// The folder that holds it all.
+    pub fn home(&self) -> &Path {
+        self.0.home()
+    }
+
     /// The folder in which `siskin serve` keeps its [`PromptCache`](crate::PromptCache).
     pub fn prompt_cache(&self) -> PathBuf {
-        self.0.prompt_cache()
+        self.home().join("prompts")
     }
 
     /// The models that have short names.

@@ -18,13 +18,18 @@ pub enum Error {
     #[error("there is no file or folder `{0}`. Check the path.")]
     NoSuchPath(String),
     #[error(
-        "`{0}` is not an installed model, a catalog name, a hub id such as owner/name, or a \
-         path that exists. `siskin list` shows the names."
+        "`{name}` is not an installed model, a catalog name, a hub id such as owner/name, or a \
+         path that exists. {}",
+        hint(similar)
     )]
-    Unknown(String),
-    #[error("`{0}` is not an installed model. `siskin list` shows the names.")]
-    NotInstalled(String),
-    #[error("`{0}` cannot name a model. Use up to 200 letters, digits, '.', '-' and '_'.")]
+    Unknown { name: String, similar: Option<String> },
+    #[error("`{name}` is not an installed model. {}", hint(similar))]
+    NotInstalled { name: String, similar: Option<String> },
+    #[error("`{0}` is no catalog name, and no hub id such as owner/name or owner/name:Q4_K_M.")]
+    NotRemote(String),
+    #[error(
+        "`{0}` cannot name a model. Use up to 200 letters, digits, '.', '-' and '_', in a name that Windows allows for a folder."
+    )]
     BadName(String),
     #[error("`{name}` is {} installed, from {from}. Give another --name, or run `siskin rm {name}`.", if *whole { "already" } else { "partly" })]
     Taken { name: String, from: String, whole: bool },
@@ -59,6 +64,11 @@ pub enum Error {
     Hub { id: String, source: io::Error },
     #[error("it was cancelled.")]
     Cancelled,
+}
+
+fn hint(similar: &Option<String>) -> String {
+    let guess = similar.as_ref().map(|name| format!("Did you mean `{name}`? "));
+    guess.unwrap_or_default() + "`siskin list` shows the names."
 }
 
 impl Error {

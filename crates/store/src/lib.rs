@@ -13,6 +13,7 @@ mod manifest;
 mod origin;
 mod output;
 mod progress;
+mod similar;
 mod source;
 mod store;
 mod transfer;

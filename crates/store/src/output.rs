@@ -62,10 +62,15 @@ pub fn check_room(folder: &Path, bytes: u64) -> Result<()> {
     let needed =
         bytes.saturating_sub(folder.read_dir().into_iter().flatten().filter_map(taken).sum());
     // A file system that cannot tell gets the benefit of the doubt.
-    match folder.ancestors().find_map(|folder| fs4::available_space(folder).ok()) {
+    match free_bytes(folder) {
         Some(free) if free < needed => Err(Error::NoRoom { folder: folder.into(), needed, free }),
         _ => Ok(()),
     }
+}
+
+/// On the disk that holds a folder, or would.
+pub fn free_bytes(folder: &Path) -> Option<u64> {
+    folder.ancestors().find_map(|folder| fs4::available_space(folder).ok())
 }
 
 pub fn write_durably(path: &Path, bytes: &[u8]) -> Result<()> {

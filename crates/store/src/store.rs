@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use crate::install::{install, repair};
 use crate::journal::{JOURNAL, Journal};
 use crate::manifest::{Manifest, Provenance};
-use crate::output::remove;
+use crate::output::{free_bytes, remove};
 use crate::progress::TICK;
-use crate::source::{Source, is_name};
+use crate::similar::similar;
+use crate::source::{Source, is_name, is_portable_name};
 use crate::verify::verify;
-use crate::{Error, Preview, Quantize, Reporter, Result, Stage};
+use crate::{CATALOG, Error, Preview, Quantize, Reporter, Result, Stage};
 
 const MODELS: &str = "models";
 const PARTIAL: &str = "partial";
@@ -41,8 +42,13 @@ impl Store {
         home.map(Self::at).ok_or(Error::NoHome)
     }
 
-    pub fn prompt_cache(&self) -> PathBuf {
-        self.home.join("prompts")
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
+    /// What its disk has left, if that can be told.
+    pub fn free_bytes(&self) -> Option<u64> {
+        free_bytes(&self.home)
     }
 
     fn path(&self, area: &str, name: &str) -> PathBuf {
@@ -71,6 +77,13 @@ impl Store {
         self.names_in(PARTIAL)
     }
 
+    /// Takes nothing but an installed model's name.
+    pub fn folder_of(&self, name: &str) -> Result<PathBuf> {
+        self.has(MODELS, name)
+            .then(|| self.path(MODELS, name))
+            .ok_or_else(|| self.not_installed(name))
+    }
+
     pub fn installed(&self, name: &str) -> Result<Installed> {
         let folder = self.path(MODELS, name);
         let Manifest { provenance, weight_bytes, .. } = Manifest::read(&folder)?;
@@ -93,12 +106,40 @@ impl Store {
         names.find(|name| self.provenance(area, name).is_some_and(|from| from.source == text))
     }
 
+    fn parse(&self, text: &str) -> Result<Source> {
+        Source::parse(text).map_err(|error| match error {
+            Error::Unknown { name, .. } => {
+                let listed = CATALOG.iter().map(|entry| entry.name.into());
+                let similar = similar(&name, self.names().into_iter().chain(listed));
+                Error::Unknown { name, similar }
+            }
+            other => other,
+        })
+    }
+
+    fn not_installed(&self, name: &str) -> Error {
+        let others = [self.names(), self.unfinished()].concat().into_iter().filter(|it| it != name);
+        Error::NotInstalled { name: name.into(), similar: similar(name, others) }
+    }
+
+    /// The name that a pull would install under, for a source that is no path.
+    pub fn name_for_download(&self, source: &str) -> Result<String> {
+        match self.resolve(source, None) {
+            Ok((Source::Hub { .. }, name)) => Ok(name),
+            // Whoever asks need not be allowed to learn which paths exist.
+            Ok(_) | Err(Error::NoSuchPath(_) | Error::Unknown { .. } | Error::BadName(_)) => {
+                Err(Error::NotRemote(source.into()))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     /// Finds an installed name, a catalog name, a path or a hub id. `None` means: pull it first.
     pub fn find(&self, model: &str) -> Result<Option<PathBuf>> {
         if self.has(MODELS, model) {
             return Ok(Some(self.path(MODELS, model)));
         }
-        Ok(match Source::parse(model) {
+        Ok(match self.parse(model) {
             Ok(Source::Local(_)) => Some(model.into()),
             Ok(hub) => self.name_of(MODELS, &hub).map(|name| self.path(MODELS, &name)),
             Err(_) if self.provenance(PARTIAL, model).is_some() => None,
@@ -148,7 +189,7 @@ impl Store {
 
     /// What to pull, and under which name. A model's name stands for its source.
     fn resolve(&self, text: &str, name: Option<&str>) -> Result<(Source, String)> {
-        let parsed = Source::parse(text);
+        let parsed = self.parse(text);
         if name.is_none() && !matches!(parsed, Ok(Source::Local(_))) {
             let known = match self.has(MODELS, text) {
                 true => Some(Manifest::read(&self.path(MODELS, text))?.provenance),
@@ -160,7 +201,7 @@ impl Store {
         }
         let source = parsed?;
         match name.map_or_else(|| source.default_name(), String::from) {
-            name if is_name(&name) => Ok((source, name)),
+            name if is_portable_name(&name) => Ok((source, name)),
             name => Err(Error::BadName(name)),
         }
     }
@@ -169,7 +210,7 @@ impl Store {
     pub fn verify(&self, model: &str, reporter: &Reporter) -> Result<Vec<String>> {
         let is_installed = |folder: &PathBuf| self.has(MODELS, model) || Manifest::is_in(folder);
         let folder = self.find(model)?.filter(is_installed);
-        let folder = folder.ok_or_else(|| Error::NotInstalled(model.into()))?;
+        let folder = folder.ok_or_else(|| self.not_installed(model))?;
         Ok(verify(&folder, &Manifest::read(&folder)?, reporter)?.1)
     }
 
@@ -181,7 +222,7 @@ impl Store {
             areas.iter().find_map(|area| self.name_of(area, &source))
         };
         let by_name = areas.iter().any(|area| self.has(area, model)).then(|| model.into());
-        let name = by_name.or_else(by_source).ok_or_else(|| Error::NotInstalled(model.into()))?;
+        let name = by_name.or_else(by_source).ok_or_else(|| self.not_installed(model))?;
 
         let _lock = self.lock(&name)?;
         let [folder, partial] = areas.map(|area| self.path(area, &name));

@@ -8,13 +8,8 @@ use crate::calls::types;
 use crate::{Call, Chat, Dialect, Error, Message, Result, Text, Tool, python};
 
 impl Text {
-    /// Tokens for a conversation that the model is to answer. Only the template makes control
-    /// tokens: one that is spelled out in a message or a tool stays text.
-    pub fn encode_chat(&self, chat: Chat) -> Result<Vec<u32>> {
-        self.tokenizer.encode_shielded(&self.render(chat)?)
-    }
-
-    /// The text for [`Tokenizer::encode_shielded`](crate::Tokenizer::encode_shielded).
+    /// The text for [`Tokenizer::encode_shielded`](crate::Tokenizer::encode_shielded). Only the
+    /// template makes control tokens: one that is spelled out in a message or a tool stays text.
     pub fn render(&self, mut chat: Chat) -> Result<String> {
         let (template, dialect) =
             (self.template.as_ref().ok_or(Error::NoTemplate)?, self.dialect());

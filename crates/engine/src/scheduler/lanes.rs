@@ -161,7 +161,7 @@ impl<T: Task> Scheduler<T> {
                 group.iter().zip(logits.chunks_mut(logits.len() / group.len()))
             {
                 let job = self.seats[index].job.as_mut().expect("the seat is taken");
-                job.decoding = true;
+                self.decoded += u64::from(std::mem::replace(&mut job.decoding, true));
                 match job.task.next(logits, &job.tokens) {
                     Some(token) => job.tokens.push(token),
                     None => done.push(index),

@@ -57,6 +57,8 @@ pub enum Ending {
 pub struct Load {
     pub waiting: usize,
     pub running: usize,
+    /// All the tokens that have been chosen, without each request's first.
+    pub decoded: u64,
     pub stored: Stored,
 }
 
@@ -92,6 +94,7 @@ pub struct Scheduler<T> {
     seats: Vec<Seat<T>>,
     waiting: VecDeque<Job<T>>,
     arrivals: u64,
+    decoded: u64,
     /// The unfinished step of short prompts, and that of long ones.
     prefills: [Option<Prefill>; 2],
     turn: Turn,
@@ -114,6 +117,7 @@ impl<T: Task> Scheduler<T> {
             reuses: true,
             waiting: VecDeque::new(),
             arrivals: 0,
+            decoded: 0,
             prefills: [None, None],
             turn: Turn::default(),
             ended: Vec::new(),
@@ -136,6 +140,11 @@ impl<T: Task> Scheduler<T> {
         &mut *self.runner
     }
 
+    /// As [`Runner::set_aside`].
+    pub fn set_aside(&mut self, bytes: u64) -> Result<(), Error> {
+        self.runner.set_aside(bytes)
+    }
+
     /// The prompt must have one token at least, and fit the context and the vocabulary.
     pub fn submit(&mut self, tokens: Vec<u32>, task: T) {
         let (prompt, number) = (tokens.len(), self.arrivals);
@@ -145,7 +154,8 @@ impl<T: Task> Scheduler<T> {
 
     pub fn load(&self) -> Load {
         let stored = self.cache.as_ref().map(PromptCache::stored).unwrap_or_default();
-        Load { waiting: self.waiting.len(), running: self.running().count(), stored }
+        let (waiting, running) = (self.waiting.len(), self.running().count());
+        Load { waiting, running, decoded: self.decoded, stored }
     }
 
     /// The longest start of these tokens that any seat has, unless nothing is reused.

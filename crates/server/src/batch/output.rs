@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
@@ -25,8 +25,9 @@ impl Output {
     pub fn open(path: &Path) -> Result<Self, BatchError> {
         let failure = |source| BatchError::Write { path: path.into(), source };
         let unfit = |problem| Err(BatchError::Unfit { path: path.into(), problem });
-        let file =
-            File::options().read(true).append(true).create(true).open(path).map_err(failure)?;
+        // Windows cannot shorten a file that was opened for appending.
+        let opened = File::options().read(true).write(true).create(true).truncate(false).open(path);
+        let file = opened.map_err(failure)?;
         if !file.metadata().map_err(failure)?.is_file() {
             return unfit("is not a plain file, which results must be to be resumed.");
         } else if let Err(TryLockError::WouldBlock) = file.try_lock() {
@@ -45,7 +46,9 @@ impl Output {
                 None if !line.ends_with(b"\n")
                     && line.iter().zip(opening.as_bytes()).all(|(a, b)| a == b) =>
                 {
-                    file.set_len(length).map_err(failure)?;
+                    file.set_len(length)
+                        .and_then(|()| (&file).seek(SeekFrom::End(0)))
+                        .map_err(failure)?;
                     break;
                 }
                 None => {

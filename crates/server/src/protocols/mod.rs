@@ -1,5 +1,6 @@
 //! Each protocol reads its body into a [`Request`], and reports a [`Transcript`] in its own form.
 
+mod app;
 mod chat;
 mod completions;
 mod fields;
@@ -23,6 +24,8 @@ pub enum Endpoint {
     Completions,
     Responses,
     Messages,
+    /// The web app's own.
+    App,
 }
 
 /// A request that can be submitted.
@@ -33,10 +36,12 @@ pub struct Prepared {
 }
 
 impl Endpoint {
+    /// The public ones.
     pub const ALL: [Self; 4] = [Self::Chat, Self::Completions, Self::Responses, Self::Messages];
 
     pub fn path(self) -> &'static str {
-        ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"][self as usize]
+        ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/app/answer"]
+            [self as usize]
     }
 
     pub fn prepare(self, body: Value, served: &Served) -> Result<Prepared> {
@@ -46,7 +51,7 @@ impl Endpoint {
         let prepared = served.preparer.prepare(request);
         let (tokens, mut generation, events) =
             prepared.map_err(|it| Refusal::unprepared(it, &self.names()))?;
-        generation.label = self.path().into();
+        generation.route = Some(self.path());
         Ok(Prepared {
             tokens,
             generation,
@@ -68,6 +73,7 @@ impl Endpoint {
             Self::Completions => completions::read(body),
             Self::Responses => responses::read(body, served),
             Self::Messages => messages::read(body, served),
+            Self::App => app::read(body, served),
         }?;
         if let Prompt::Chat(chat) = &mut request.prompt {
             chat.thinking = chat.thinking.or(served.thinking);
@@ -77,7 +83,7 @@ impl Endpoint {
 
     fn names(self) -> Names {
         let (prompt, schema) = match self {
-            Self::Chat => ("messages", "response_format"),
+            Self::Chat | Self::App => ("messages", "response_format"),
             Self::Completions => ("prompt", "response_format"),
             Self::Responses => ("input", "text.format"),
             Self::Messages => ("messages", "output_config.format"),

@@ -65,6 +65,11 @@ pub trait Reporter: Send {
 
     /// Server-sent events.
     fn stream(&mut self, transcript: &Transcript, update: Update) -> String;
+
+    /// The same for the progress of a prompt, for which the public protocols have no event.
+    fn prefill(&self, _done: usize, _total: usize) -> String {
+        String::new()
+    }
 }
 
 /// The receiving end of a request. Dropping it abandons the request.
@@ -98,7 +103,7 @@ impl Exchange {
                 (summary.prompt_tokens, summary.reuse.tokens) = (prompt_tokens, cached_tokens);
                 self.send(Update::Begun);
             }
-            Event::Prefill { .. } => {}
+            Event::Prefill { done, total } => self.frames += &self.reporter.prefill(done, total),
             Event::Token(token, likeliest) => self.transcript.tokens.push((token, likeliest)),
             Event::Output(output) => self.add(output),
             Event::Ended(summary) => {

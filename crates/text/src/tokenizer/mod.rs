@@ -84,11 +84,6 @@ impl Tokenizer {
             + self.merges.heap_bytes()
     }
 
-    /// No text of more than this many bytes for each token can be encoded.
-    pub fn longest_token(&self) -> usize {
-        self.vocabulary.longest()
-    }
-
     /// Whether encoding puts a space before a text, which decoding should take off again.
     pub fn adds_space(&self) -> bool {
         self.normalizer.space != LeadingSpace::Never

@@ -8,7 +8,6 @@ pub struct Vocabulary {
     tokens: Strings,
     ids: HashTable<u32>,
     hasher: DefaultHashBuilder,
-    longest: usize,
 }
 
 impl Vocabulary {
@@ -22,8 +21,7 @@ impl Vocabulary {
             let same = |&other: &u32| tokens.get(other as usize) == tokens.get(id as usize);
             ids.entry(hash(&id), same, hash).or_insert(id);
         }
-        let longest = tokens.iter().map(<[u8]>::len).max().unwrap_or(0);
-        Self { tokens, ids, hasher, longest }
+        Self { tokens, ids, hasher }
     }
 
     /// Empty for an id that has no token, such as the padding of an embedding.
@@ -33,10 +31,6 @@ impl Vocabulary {
 
     pub fn id(&self, spelling: &[u8]) -> Option<u32> {
         self.ids.find(self.hasher.hash_one(spelling), |&id| self.spelling(id) == spelling).copied()
-    }
-
-    pub fn longest(&self) -> usize {
-        self.longest
     }
 
     pub fn heap_bytes(&self) -> usize {

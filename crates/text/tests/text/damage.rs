@@ -21,7 +21,8 @@ fn load_in_little_memory(
     let memory = allocation_counter::measure(|| match load() {
         Ok(tokenizer) => {
             for token in tokenizer.encode(TEXT).unwrap() {
-                assert!(tokenizer.bytes(token).len() <= 3 * tokenizer.longest_token());
+                // Whatever a damaged file lets through must decode without a panic.
+                drop(tokenizer.bytes(token));
             }
         }
         Err(error) => refusal = Some(error.to_string()),

@@ -41,10 +41,8 @@ fn texts_and_chats_get_the_tokens_that_transformers_gives() {
         }
         let chat = [("system", "Be brief. "), ("user", "Where do siskins nest?")];
         let messages = chat.map(|(role, content)| Message::new(role, content)).into();
-        assert_eq!(
-            text.encode_chat(Chat { messages, ..Chat::default() }).unwrap(),
-            reference.chat_tokens
-        );
+        let prompt = text.render(Chat { messages, ..Chat::default() }).unwrap();
+        assert_eq!(text.tokenizer.encode_shielded(&prompt).unwrap(), reference.chat_tokens);
     }
 }
 

@@ -96,7 +96,7 @@ fn each_that_has_tools_takes_what_clients_send() {
             let parameters = json!({ "type": "object", "properties": { "items": schema, "x": { "type": "string", "description": said } } });
             let chat =
                 Chat { messages, tools: vec![tool("read-file_2", parameters)], ..Chat::default() };
-            text.encode_chat(chat)
+            text.render(chat).and_then(|it| text.tokenizer.encode_shielded(&it))
         };
         if text.dialect().is_none() {
             assert!(encode(&schemas[0], "").unwrap_err().to_string().contains("no tools"));

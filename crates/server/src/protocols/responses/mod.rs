@@ -111,7 +111,7 @@ fn called_name(field: &Field) -> Result<String> {
 
 fn add_item(item: Field, messages: &mut Vec<Message>) -> Result<()> {
     let call = |arguments| {
-        Ok(Call {
+        Result::<_>::Ok(Call {
             id: item.get("call_id").required_text()?.into(),
             name: called_name(&item)?,
             arguments,

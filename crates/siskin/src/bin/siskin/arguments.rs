@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, ValueEnum};
+use clap_complete::Shell;
 use siskin::{Device, Io, LoadOptions, Quantize};
 
 /// Runs language models far larger than memory.
@@ -10,9 +11,11 @@ use siskin::{Device, Io, LoadOptions, Quantize};
 #[command(
     name = "siskin",
     version,
-    after_help = "Start with: siskin run granite \"Why is the sky blue?\""
+    after_help = "Start with: siskin app\nOr, here:   siskin run granite \"Why is the sky blue?\""
 )]
 pub enum Command {
+    /// Download models and chat with them in a browser
+    App(App),
     /// Answer a prompt, or chat if there is none. Pulls the model if needed
     Run(Run),
     /// Serve a model to OpenAI's and Anthropic's clients
@@ -46,12 +49,26 @@ pub enum Command {
     Score(Score),
     /// Measure speed on random tokens
     Bench(Bench),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: Shell },
 }
 
 #[derive(Args)]
 pub struct Load {
     /// An installed name, a catalog name, a hub id or a path
     pub model: String,
+    #[command(flatten)]
+    pub flags: LoadFlags,
+}
+
+impl Load {
+    pub fn options(&self) -> LoadOptions {
+        self.flags.options()
+    }
+}
+
+#[derive(Args)]
+pub struct LoadFlags {
     /// The most memory for the whole process, such as 2GiB [default: what is available]
     #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Loading")]
     memory: Option<u64>,
@@ -73,7 +90,7 @@ pub struct Load {
     io: Io,
 }
 
-impl Load {
+impl LoadFlags {
     pub fn options(&self) -> LoadOptions {
         let mut options = LoadOptions::default();
         options.memory = self.memory;
@@ -131,15 +148,34 @@ impl Thinking {
 }
 
 #[derive(Args)]
+pub struct App {
+    /// A model to load [default: the last one]
+    pub model: Option<String>,
+    /// Print the address, and open no browser
+    #[arg(long)]
+    pub no_browser: bool,
+    #[command(flatten)]
+    pub serving: Serving,
+    #[command(flatten)]
+    pub load: LoadFlags,
+}
+
+#[derive(Args)]
 pub struct Serve {
     #[command(flatten)]
     pub load: Load,
+    #[command(flatten)]
+    pub serving: Serving,
+}
+
+#[derive(Args)]
+pub struct Serving {
     /// The address to listen on. Any but loopback needs --api-key
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
-    /// The port; 0 for any that is free
-    #[arg(long, default_value = "8080")]
-    pub port: u16,
+    /// The port; 0 for any that is free [default: 8080]
+    #[arg(long)]
+    pub port: Option<u16>,
     /// What every request must bring
     #[arg(long, value_name = "KEY", env = "SISKIN_API_KEY", hide_env_values = true)]
     pub api_key: Option<String>,
@@ -321,7 +357,7 @@ mod tests {
         for text in ["2GiB", "2G", "2 gib", "2048MiB", "2Gi", "2147483648B"] {
             assert_eq!(size(text), Ok(2 << 30), "{text}");
         }
-        assert_eq!(size("1.5GB"), Ok(1_500_000_000));
+        assert_eq!([size("1.5GB"), size("2gb")], [Ok(1_500_000_000), Ok(2_000_000_000)]);
         for text in
             ["", "2048", "GiB", "-1G", "0M", "2 potatoes", "2Gé", "1e3M", "2bb", "nanG", "1,5G"]
         {

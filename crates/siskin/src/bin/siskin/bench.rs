@@ -25,7 +25,7 @@ pub fn bench(arguments: Bench) -> Result {
     if arguments.sweep {
         return sweep(&arguments.load, &options, arguments.json);
     }
-    let mut model = models::load(&arguments.load, false)?;
+    let mut model = models::load(&arguments.load.model, &arguments.load.options(), false)?;
     let report = model.bench(&options)?;
     if arguments.json { print_json(&report) } else { print_report(model.plan(), &report) }
 }

@@ -26,7 +26,10 @@ fn read(name: &str, source: io::Result<impl Read>) -> Result<String> {
     }
     match encoding_rs::UTF_8.decode(&bytes) {
         (text, _, false) if !text.contains('\0') => Ok(text.into()),
-        _ => Err(format!("{name} is not UTF-8 text. Save it as UTF-8.").into()),
+        _ => Err(format!(
+            "{name} is not UTF-8 text, nor UTF-16 with a byte order mark. Save it as UTF-8."
+        )
+        .into()),
     }
 }
 

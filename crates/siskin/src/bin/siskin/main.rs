@@ -1,7 +1,9 @@
 //! The `siskin` command. It uses nothing but the library's public API.
 
+mod answer;
 mod arguments;
 mod bench;
+mod chat;
 mod input;
 mod models;
 mod progress;
@@ -12,7 +14,7 @@ mod serve;
 use std::io;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use crate::arguments::Command;
 
@@ -27,7 +29,17 @@ fn main() -> ExitCode {
             std::env::set_var("NODEVICE_SELECT", "1");
         }
     }
+    // Templates are rendered by recursion, and Windows gives its first thread only 1 MiB of stack.
+    if cfg!(windows) {
+        let thread = std::thread::Builder::new().stack_size(8 << 20).spawn(run);
+        return thread.ok().and_then(|it| it.join().ok()).unwrap_or(ExitCode::FAILURE);
+    }
+    run()
+}
+
+fn run() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::App(arguments) => serve::app(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::Serve(arguments) => serve::serve(arguments),
         Command::Batch(arguments) => serve::batch(arguments),
@@ -39,6 +51,7 @@ fn main() -> ExitCode {
         Command::Plan(arguments) => reports::plan(arguments),
         Command::Score(arguments) => reports::score(arguments),
         Command::Bench(arguments) => bench::bench(arguments),
+        Command::Completions { shell } => completions(shell),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // A reader such as `head` has seen all that it wants.
@@ -50,6 +63,13 @@ fn main() -> ExitCode {
     }
     note(format_args!("error: {error}"));
     ExitCode::FAILURE
+}
+
+fn completions(shell: clap_complete::Shell) -> Result {
+    // Writing to the output itself would panic at a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "siskin", &mut script);
+    Ok(io::Write::write_all(&mut io::stdout(), &script)?)
 }
 
 /// Prints a line on standard error. Unlike `eprintln!`, it does not panic if that is closed.

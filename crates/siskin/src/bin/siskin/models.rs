@@ -4,9 +4,9 @@ use std::io::{Write, stdout};
 use std::path::{Path, PathBuf};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
-use siskin::{InstalledModel, Model, Plan, PullOptions, Store};
+use siskin::{InstalledModel, LoadOptions, Model, Plan, PullOptions, Store};
 
-use crate::arguments::{Load, Pull};
+use crate::arguments::Pull;
 use crate::progress::PullDisplay;
 use crate::{Result, note};
 
@@ -42,8 +42,8 @@ pub fn remove(model: &str) -> Result {
 }
 
 /// Loads a model, pulling it first if it has to.
-pub fn load(load: &Load, quiet: bool) -> Result<Model> {
-    let model = Model::load(find(&load.model, quiet)?, &load.options())?;
+pub fn load(model: &str, options: &LoadOptions, quiet: bool) -> Result<Model> {
+    let model = Model::load(find(model, quiet)?, options)?;
     if !quiet {
         note_passed_over(model.plan());
     }

@@ -82,7 +82,7 @@ fn print_parts(
 pub fn score(arguments: arguments::Score) -> Result {
     let text = arguments.text.as_deref().map(input::text).transpose()?;
     let ids = arguments.tokens.as_deref().map(input::tokens).transpose()?;
-    let mut model = models::load(&arguments.load, false)?;
+    let mut model = models::load(&arguments.load.model, &arguments.load.options(), false)?;
     let tokens = ids.map_or_else(|| model.tokenize(text.as_deref().unwrap_or_default()), Ok)?;
     let score = model.score(&tokens, arguments.batch.map(NonZero::get))?;
     if arguments.json || text.is_none() {

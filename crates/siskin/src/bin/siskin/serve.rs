@@ -1,30 +1,55 @@
-//! `serve` and `batch`.
+//! `app`, `serve` and `batch`.
 
 use std::ops::ControlFlow;
 
-use siskin::{Batch, BatchOptions, BatchProgress, PromptCache, ServeOptions, Server, Store};
+use siskin::{
+    Batch, BatchOptions, BatchProgress, ErrorKind, PromptCache, ServeOptions, Server, Store,
+};
 
-use crate::arguments::{self, CachePlace, Serve};
+use crate::arguments::{self, App, CachePlace, Serve, Serving};
 use crate::{Result, models, note};
 
-pub fn serve(arguments: Serve) -> Result {
+pub fn app(App { model, no_browser, serving, load }: App) -> Result {
+    let (mut options, mut load) = (serve_options(&serving)?, load.options());
+    load.parallel = serving.parallel;
+    let server = match Server::bind(&options) {
+        // Nobody has to know the port of a page that opens by itself.
+        Err(error) if error.kind() == ErrorKind::Io && serving.port.is_none() => {
+            options.port = 0;
+            Server::bind(&options)?
+        }
+        bound => bound?,
+    };
+    let model = model.map(|model| models::find(&model, false)).transpose()?;
+    if !no_browser && open::that_detached(server.page()).is_err() {
+        note("No browser would open. Open the address below in one.");
+    }
+    Ok(server.run_app(model.as_deref(), &load, |line| note(line))?)
+}
+
+pub fn serve(Serve { load, serving }: Serve) -> Result {
+    let (server, mut options) = (Server::bind(&serve_options(&serving)?)?, load.options());
+    options.parallel = serving.parallel;
+    Ok(server.run(models::find(&load.model, false)?, &options, |line| note(line))?)
+}
+
+fn serve_options(serving: &Serving) -> Result<ServeOptions> {
     let mut options = ServeOptions::default();
-    (options.host, options.port, options.api_key) =
-        (arguments.host, arguments.port, arguments.api_key);
+    (options.host, options.api_key) = (serving.host.clone(), serving.api_key.clone());
+    options.port = serving.port.unwrap_or(options.port);
     (options.allowed_hosts, options.allowed_origins) =
-        (arguments.allow_host, arguments.allow_origin);
-    (options.queue, options.think) = (arguments.queue, arguments.thinking.choice());
-    options.prompt_cache = match arguments.prompt_cache {
+        (serving.allow_host.clone(), serving.allow_origin.clone());
+    (options.queue, options.think) = (serving.queue, serving.thinking.choice());
+    options.prompt_cache = match serving.prompt_cache {
         CachePlace::Off => PromptCache::Off,
         CachePlace::Memory => PromptCache::Memory,
         CachePlace::Disk => PromptCache::Disk {
             folder: Store::open()?.prompt_cache(),
-            limit_bytes: arguments.prompt_cache_size,
+            limit_bytes: serving.prompt_cache_size,
         },
     };
-    let (server, mut load) = (Server::bind(&options)?, arguments.load.options());
-    load.parallel = arguments.parallel;
-    Ok(server.run(models::find(&arguments.load.model, false)?, &load, |line| note(line))?)
+    options.store = Store::open().ok();
+    Ok(options)
 }
 
 pub fn batch(arguments: arguments::Batch) -> Result {

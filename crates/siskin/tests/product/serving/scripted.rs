@@ -9,7 +9,7 @@ use serde_json::json;
 use siskin_chat::{Generation, Preparer};
 use siskin_engine::{Ending, Error, Reuse, Task};
 use siskin_model::{LocalFolder, Reasoning};
-use siskin_server::{Access, Desk, Served, Server, Settings};
+use siskin_server::{Access, Order, Served, Server, Settings, Station};
 use siskin_text::{Template, Text, Tokenizer};
 
 use super::client::{Client, PATIENCE};
@@ -99,15 +99,16 @@ impl Scripted {
             prompts,
             log,
         };
+        let station = Station::new(Arc::new(move |line| drop(logged.send(line.to_string()))));
         let served = Served {
             name: "tiny".into(),
             preparer: Preparer::new(text.clone(), VOCABULARY, 2000),
             thinking: None,
-            log: Arc::new(move |line| drop(logged.send(line.to_string()))),
+            log: station.log.clone(),
         };
-        let script = scripted.script.clone();
-        let engine = move |desk: Desk| {
-            while let Ok(Some((tokens, mut generation))) = desk.inbox.recv() {
+        let (script, desk) = (scripted.script.clone(), station.open(served, capacity));
+        let engine = move || {
+            while let Ok(Order::Answer(tokens, mut generation)) = desk.inbox.recv() {
                 let show = |&token: &u32| match text.tokenizer.is_added(token) {
                     true => format!(
                         "«{}»",
@@ -124,12 +125,12 @@ impl Scripted {
                 );
                 let script = script.lock().unwrap().clone();
                 let ending = play(&text, &script, tokens, &mut generation);
-                desk.end(generation, ending);
+                desk.end(*generation, ending);
             }
         };
-        let settings = Settings { access, capacity, keep_alive: Duration::from_millis(200) };
+        let settings = Settings { access, keep_alive: Duration::from_millis(200), app: None };
         std::thread::spawn(move || {
-            Server::new(listener, settings).run(served, std::future::pending(), engine)
+            Server::new(listener, settings).run(station, std::future::pending(), engine)
         });
         scripted
     }

@@ -1,16 +1,22 @@
+mod app;
+mod downloads;
+mod host;
+mod preferences;
+mod previews;
+mod shared;
+
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use siskin_chat::Generation;
-use siskin_engine::{Disk, Scheduler};
-use siskin_server::{Access, Log, Served, Settings};
+use siskin_server::{Access, Settings, Station};
 
-use crate::error::Internal;
-use crate::{Error, ErrorKind, LoadOptions, Model, Plan, Result};
+use self::app::App;
+use self::host::{Host, Selection, Wish};
+pub(crate) use self::shared::load_shared;
+use crate::{Error, ErrorKind, LoadOptions, Result, Store};
 
-const DEFAULT_PARALLEL: usize = 8;
 const MAX_QUEUE: usize = 4096;
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
 
@@ -52,6 +58,9 @@ pub struct ServeOptions {
     pub prompt_cache: PromptCache,
     /// Whether the model reasons when a request does not say.
     pub think: Option<bool>,
+    /// With a store, the web app is served at `/`. It manages that store's models, and keeps its
+    /// conversations there. By default there is none.
+    pub store: Option<Store>,
 }
 
 impl Default for ServeOptions {
@@ -65,6 +74,7 @@ impl Default for ServeOptions {
             queue: 64,
             prompt_cache: PromptCache::default(),
             think: None,
+            store: None,
         }
     }
 }
@@ -125,69 +135,80 @@ impl Server {
         load: &LoadOptions,
         log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<()> {
-        let ServeOptions {
-            host,
-            api_key,
-            allowed_hosts,
-            allowed_origins,
-            queue,
-            prompt_cache,
-            think,
-            ..
-        } = self.options;
-        let (mut scheduler, mut served) =
-            load_shared(model.as_ref(), load, prompt_cache, Arc::new(log))?;
-        served.thinking = think;
-        scheduler.runner_mut().warm().map_err(Internal::public)?;
-
-        let access = Access {
-            key: api_key,
-            hosts: [allowed_hosts, vec![host]].concat(),
-            origins: allowed_origins,
+        let host = Host::new(Station::new(Arc::new(log)), &self.options);
+        let app = self.options.store.clone().map(|store| App::new(store, &host, load));
+        let first = match &app {
+            Some(app) => app.adopt(model.as_ref(), load.clone()),
+            None => Selection {
+                name: String::new(),
+                path: model.as_ref().into(),
+                options: load.clone(),
+            },
         };
-        let capacity = scheduler.runner().plan().sequences + queue;
-        let server = siskin_server::Server::new(
-            self.listener,
-            Settings { access, capacity, keep_alive: KEEP_ALIVE },
+        let running = host.load(first)?;
+        let greeting = format!("Serving {} at http://{}/v1", running.name, self.address);
+        self.serve(&host, app, || {
+            (host.station.log)(&greeting);
+            host.work(Some(running))
+        })
+    }
+
+    /// Serves the web app at once, and loads this model meanwhile, or else the one that the app had
+    /// last. One that fails to load is reported on the page. Without [`ServeOptions::store`], it
+    /// uses [`Store::open`].
+    pub fn run_app(
+        self,
+        model: Option<&Path>,
+        load: &LoadOptions,
+        log: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let host = Host::new(Station::new(Arc::new(log)), &self.options);
+        let app = App::new(self.options.store.clone().map_or_else(Store::open, Ok)?, &host, load);
+        app.resume(model);
+        let greeting = format!("Siskin is at {}. Ctrl-C ends it.", self.page());
+        self.serve(&host, Some(app), || {
+            (host.station.log)(&greeting);
+            host.work(None)
+        })
+    }
+
+    /// The web app's address, for a browser on this machine.
+    pub fn page(&self) -> String {
+        match self.address.ip().is_unspecified() {
+            true => format!("http://localhost:{}/", self.address.port()),
+            false => format!("http://{}/", self.address),
+        }
+    }
+
+    fn serve(
+        self,
+        host: &Arc<Host>,
+        app: Option<Arc<App>>,
+        work: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let ServeOptions {
+            host: name, api_key: key, allowed_hosts, allowed_origins: origins, ..
+        } = self.options;
+        let access = Access { key, hosts: [allowed_hosts, vec![name]].concat(), origins };
+        let settings =
+            Settings { access, keep_alive: KEEP_ALIVE, app: app.as_ref().map(App::routes) };
+        let stopping = host.clone();
+        let stop = async move {
+            siskin_server::signal().await;
+            stopping.wish(Wish::Stop);
+        };
+        let ended = siskin_server::Server::new(self.listener, settings).run(
+            host.station.clone(),
+            stop,
+            work,
         );
-        let ended = server.run(served, siskin_server::signal(), |desk| desk.work(&mut scheduler));
-        ended
-            .map_err(|error| {
-                Error::new(ErrorKind::Io, format!("cannot start the server: {error}."))
-            })?
-            .map_err(Internal::public)
+        app.iter().for_each(|app| app.downloads.pause_all());
+        ended.map_err(|error| {
+            Error::new(ErrorKind::Io, format!("cannot start the server: {error}."))
+        })?
     }
 }
 
-/// Loads a model for many requests at once.
-pub(crate) fn load_shared(
-    path: &Path,
-    options: &LoadOptions,
-    cache: PromptCache,
-    log: Log,
-) -> Result<(Scheduler<Generation>, Served)> {
-    let parallel = options.parallel.or(Some(DEFAULT_PARALLEL));
-    let model = Model::load(path, &LoadOptions { parallel, ..options.clone() })?;
-    let Plan { device, passed_over, context, parallel, .. } = model.plan();
-    passed_over.iter().for_each(|reason| log(&format!("Using {device}, and not {reason}")));
-    log(&format!("{device}; a context of {context} tokens; {parallel} at once"));
-
-    let Model { scheduler, preparer, identity, .. } = model;
-    let mut kept =
-        (cache != PromptCache::Off).then(|| siskin_engine::PromptCache::new(scheduler.runner()));
-    if let (Some(kept), PromptCache::Disk { folder, limit_bytes }) = (&mut kept, cache) {
-        kept.open(Disk { folder: folder.clone(), limit_bytes }, identity.as_bytes()).map_err(
-            |error| {
-                let message = format!(
-                    "cannot keep the prompt cache in {}: {error}. Use --prompt-cache memory.",
-                    folder.display()
-                );
-                Error::new(ErrorKind::Io, message)
-            },
-        )?;
-    }
-    let name = path.canonicalize().ok().filter(|_| path.is_dir()).unwrap_or(path.into());
-    let name =
-        name.file_name().unwrap_or_default().to_string_lossy().trim_end_matches(".gguf").into();
-    Ok((scheduler.with_cache(kept), Served { name, preparer: preparer?, thinking: None, log }))
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,0 +1,64 @@
+//! The web app: its page, and those of its routes that need no model.
+//!
+//! The routes under [`PREFIX`] are for the page in the same binary, and are not public API.
+
+mod conversations;
+mod markdown;
+mod page;
+pub mod stored;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::extract::{Path as Segment, State};
+use axum::http::StatusCode;
+use axum::response::Response;
+use axum::routing::{get, post};
+use serde_json::Value;
+
+use self::conversations::Conversations;
+pub(crate) use self::page::is_page;
+pub use crate::json::reply;
+use crate::json::{self, Field, MAX_BODY_BYTES};
+use crate::refusal::{Refusal, Result};
+
+pub const PREFIX: &str = "/app/";
+
+type Kept = State<Arc<Conversations>>;
+
+/// Conversations are kept under `home`. The caller adds the routes that manage models.
+pub fn routes(home: &Path) -> Router {
+    let list = async |State(kept): Kept| blocking(move || Ok(kept.list())).await;
+    let read = async |State(kept): Kept, Segment(id): Segment<String>| {
+        blocking(move || kept.read(&id)).await
+    };
+    let write = async |State(kept): Kept, Segment(id): Segment<String>, body| {
+        let body = receive(body).await?;
+        blocking(move || kept.write(&id, body)).await
+    };
+    let remove = async |State(kept): Kept, Segment(id): Segment<String>| {
+        blocking(move || kept.remove(&id)).await
+    };
+    page::routes()
+        .route("/app/markdown", post(markdown))
+        .route("/app/conversations", get(list))
+        .route("/app/conversations/{id}", get(read).put(write).delete(remove))
+        .with_state(Arc::new(Conversations::in_folder(home.join("conversations"))))
+}
+
+/// A body of JSON, within the server's limits.
+pub async fn receive(body: Body) -> Result<Value> {
+    json::parse(&to_bytes(body, MAX_BODY_BYTES).await.map_err(|_| json::too_large())?)
+}
+
+async fn markdown(body: Body) -> Result<Response> {
+    let body = receive(body).await?;
+    blocking(move || Ok(markdown::blocks(Field::root(&body).get("text").required_text()?))).await
+}
+
+async fn blocking(work: impl FnOnce() -> Result<Value> + Send + 'static) -> Result<Response> {
+    let done = tokio::task::spawn_blocking(move || work().map(|value| reply(&value))).await;
+    done.map_err(|error| Refusal::new(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?
+}

@@ -1,0 +1,57 @@
+//! `/app/answer`: a chat completion's request, with the events that the web app shows.
+
+use serde_json::{Value, json};
+use siskin_chat::{Finish, Prompt, Request};
+use siskin_text::Output;
+
+use super::{Endpoint, Reporter, Transcript, Update, chat, data, openai};
+use crate::Served;
+use crate::json::Field;
+use crate::refusal::{Refusal, Result};
+
+pub fn read(body: &Field, served: &Served) -> Result<(Request, Box<dyn Reporter>)> {
+    let (mut request, _) = chat::read(body)?;
+    let Prompt::Chat(chat) = &mut request.prompt else { unreachable!("it is a chat completion") };
+    let forgotten = served.preparer.make_room(chat);
+    let forgotten = forgotten.map_err(|it| Refusal::unprepared(it, &Endpoint::App.names()))?;
+    Ok((request, Box::new(Events { forgotten })))
+}
+
+struct Events {
+    /// The oldest messages, which had to make room.
+    forgotten: usize,
+}
+
+impl Reporter for Events {
+    fn whole(&self, Transcript { summary, .. }: &Transcript) -> Value {
+        let finish = match summary.finish {
+            Finish::MaxTokens => "length",
+            Finish::ContextFull => "context",
+            _ => "end",
+        };
+        let seconds = summary.decode_time.as_secs_f64();
+        json!({ "type": "end", "finish": finish, "tokens": summary.generated_tokens, "seconds": seconds })
+    }
+
+    fn stream(&mut self, transcript: &Transcript, update: Update) -> String {
+        let summary = &transcript.summary;
+        data(&match (update, transcript.blocks.last()) {
+            (Update::Begun, _) => {
+                let total = summary.prompt_tokens - summary.reuse.tokens;
+                json!({ "type": "begun", "forgotten": self.forgotten, "total": total })
+            }
+            (Update::Grew(text), Some(Output::Reasoning(_))) => {
+                json!({ "type": "reasoning", "text": text })
+            }
+            (Update::Grew(text), _) => json!({ "type": "text", "text": text }),
+            (Update::Ended, _) => self.whole(transcript),
+            (Update::Failed(refusal), _) => openai::error(refusal),
+            (Update::Idle, _) => return ": keep-alive\n\n".into(),
+            (Update::Opened | Update::Closed, _) => return String::new(),
+        })
+    }
+
+    fn prefill(&self, done: usize, total: usize) -> String {
+        data(&json!({ "type": "prefill", "done": done, "total": total }))
+    }
+}

@@ -1,0 +1,94 @@
+// Calls the server, and asks for its key if it has one.
+
+import { ask, find, write } from "./dom.js";
+
+const KEY = "siskin.1.key";
+
+export class Refusal extends Error {
+  /**
+   * @param {number} status 0 if the server could not be reached
+   * @param {{message: string, code?: string | null}} error
+   */
+  constructor(status, { message, code }) {
+    super(message);
+    this.status = status;
+    this.code = code;
+  }
+}
+
+const unreachable = () =>
+  new Refusal(0, { message: "Siskin is not answering. Start it again with `siskin app`." });
+
+/** @type {Promise<void> | undefined} */
+let unlocking;
+
+async function unlock() {
+  const field = find("#key", HTMLInputElement);
+  const wasWrong = sessionStorage.getItem(KEY) !== null;
+  write(
+    find("#lock-text"),
+    wasWrong ? "That key was not right." : "It is the one that the server was started with.",
+  );
+  await ask(find("#lock", HTMLDialogElement));
+  if (field.validity.valid) sessionStorage.setItem(KEY, field.value);
+  field.value = "";
+  unlocking = undefined;
+}
+
+/**
+ * @param {string} method
+ * @param {string} path
+ * @param {unknown} body
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<Response>}
+ */
+async function send(method, path, body, signal) {
+  const key = sessionStorage.getItem(KEY);
+  const headers = new Headers(key ? { authorization: `Bearer ${key}` } : {});
+  // Half of a surrogate pair, as a cut can leave, is not JSON that the server takes.
+  const json = JSON.stringify(body, (_, it) => (typeof it === "string" ? it.toWellFormed() : it));
+  const request = { method, headers, body: json, signal };
+  const response = await fetch(`app/${path}`, { ...request, cache: "no-store" }).catch(() => {
+    throw unreachable();
+  });
+  if (response.ok) return response;
+  if (response.status === 401) {
+    if (key === sessionStorage.getItem(KEY)) await (unlocking ??= unlock());
+    return send(method, path, body, signal);
+  }
+  const refusal = await response.json().catch(() => null);
+  throw new Refusal(response.status, refusal?.error ?? unreachable());
+}
+
+/**
+ * @param {"GET" | "POST" | "PUT" | "DELETE"} method
+ * @param {string} path
+ * @param {unknown} [body]
+ * @returns {Promise<any>}
+ */
+export async function call(method, path, body) {
+  return (await send(method, path, body)).json();
+}
+
+/**
+ * Yields a stream's events. One that holds an error is thrown, and so is a broken connection.
+ * @param {string} path
+ * @param {unknown} body
+ * @param {AbortSignal} signal
+ * @returns {AsyncGenerator<any>}
+ */
+export async function* events(path, body, signal) {
+  const response = await send("POST", path, body, signal);
+  const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ;) {
+    const part = await reader?.read().catch(() => undefined);
+    if (!part || part.done) throw unreachable();
+    const lines = (rest + part.value).split("\n");
+    rest = lines.pop() ?? "";
+    for (const line of lines.filter((it) => it.startsWith("data: "))) {
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new Refusal(500, event.error);
+      yield event;
+    }
+  }
+}

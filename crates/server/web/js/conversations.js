@@ -1,0 +1,129 @@
+// Conversations, which the server keeps. `docs/app.md` has their format.
+
+import { Refusal, call } from "./api.js";
+import { make } from "./dom.js";
+
+/**
+ * @typedef {object} Message
+ * @property {"user" | "assistant"} role
+ * @property {string} content
+ * @property {string} [reasoning]
+ * @property {string} [model]
+ * @property {"end" | "length" | "context" | "stopped" | "too_long" | "error"} [finish]
+ * @property {string} [error]
+ * @property {number} [tokens]
+ * @property {number} [seconds] For the tokens after the first.
+ *
+ * @typedef {object} Settings
+ * @property {string} system
+ * @property {Record<string, number>} sampling
+ * @property {boolean} [think]
+ *
+ * @typedef {object} Conversation
+ * @property {string} id
+ * @property {string} title
+ * @property {number} revision
+ * @property {Settings} settings
+ * @property {Message[]} messages
+ * @property {{count: number, context: number}} [forgotten] The oldest messages, for which a context of that length had no room.
+ *
+ * @typedef {{id: string, title: string, updated: number}} Heading
+ */
+
+/** Fires `change` when the list may have changed. */
+export const conversations = new EventTarget();
+
+/** @type {Promise<unknown>} */
+let writes = Promise.resolve();
+/** @type {Set<string>} */
+const removed = new Set();
+
+function newId() {
+  const bytes = crypto.getRandomValues(new Uint8Array(12));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+/** @returns {Promise<Heading[]>} */
+export const list = () => call("GET", "conversations");
+
+/**
+ * @param {string} id
+ * @returns {Promise<Conversation>}
+ */
+export async function read(id) {
+  await writes;
+  return { ...(await call("GET", `conversations/${encodeURIComponent(id)}`)), id };
+}
+
+/**
+ * An empty conversation, which is stored only once it has a message.
+ * @param {Settings} [settings]
+ * @returns {Conversation}
+ */
+export function create(settings = { system: "", sampling: {} }) {
+  return { id: newId(), title: "", revision: 0, settings, messages: [] };
+}
+
+/**
+ * Runs after the earlier writes, so that each knows the revision before it.
+ * @param {() => Promise<unknown>} write
+ */
+function inTurn(write) {
+  const done = writes.then(write);
+  writes = done.catch(() => {});
+  return done.then(() => conversations.dispatchEvent(new Event("change")));
+}
+
+/**
+ * If another tab has changed it, both are kept, and this one takes a new id.
+ * @param {Conversation} conversation
+ */
+export function save(conversation) {
+  const put = async () => {
+    const { id, ...contents } = conversation;
+    conversation.revision = (await call("PUT", `conversations/${id}`, contents)).revision;
+  };
+  return inTurn(async () => {
+    if (conversation.messages.length === 0 || removed.has(conversation.id)) return;
+    const opening = conversation.messages[0].content.trim().slice(0, 200);
+    conversation.title = [...opening.replace(/\s+/g, " ")].slice(0, 80).join("");
+    await put().catch((error) => {
+      if (!(error instanceof Refusal && error.status === 409)) throw error;
+      Object.assign(conversation, { id: newId(), revision: 0 });
+      return put();
+    });
+  });
+}
+
+/** @param {string} id */
+export function remove(id) {
+  removed.add(id);
+  return inTurn(() => call("DELETE", `conversations/${id}`));
+}
+
+/**
+ * Has the browser save it as a file.
+ * @param {Conversation} conversation
+ * @param {string} format `md` or `json`
+ */
+export function download({ title, settings, messages }, format) {
+  const system = settings.system ? [{ role: "system", content: settings.system }] : [];
+  /** @type {(Omit<Message, "role"> & {role: string})[]} */
+  const all = [...system, ...messages];
+  const sections = all.map(({ role, model, reasoning, content }) => {
+    const quoted = reasoning ? `${reasoning.trim().replace(/^/gm, "> ")}\n\n` : "";
+    return `## ${model ?? (role === "user" ? "You" : "System")}\n\n${quoted}${content}\n`;
+  });
+  const text =
+    format === "json"
+      ? JSON.stringify({ format_version: 1, title, messages: all }, null, 2)
+      : [`# ${title}\n`, ...sections].join("\n");
+  const name =
+    title
+      .replace(/[^\p{L}\p{N}]+/gu, " ")
+      .trim()
+      .slice(0, 50) || "conversation";
+  const href = URL.createObjectURL(new Blob([text]));
+  make("a", { href, download: `${name}.${format}` }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}

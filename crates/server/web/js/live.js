@@ -1,0 +1,138 @@
+// What the server is doing. It is polled: a stream in each tab would use up a browser's six
+// connections.
+
+import { call } from "./api.js";
+import { sentence } from "./format.js";
+
+/**
+ * @typedef {object} Parts
+ * @property {number} dense_bytes
+ * @property {number} expert_bytes
+ * @property {number} kv_bytes
+ * @property {number} scratch_bytes
+ * @property {number} tokenizer_bytes
+ * @property {number} program_bytes
+ * @property {number} unused_bytes
+ *
+ * @typedef {object} Budget
+ * @property {number} budget_bytes
+ * @property {number} least_budget_bytes
+ * @property {number} expert_slots
+ * @property {Parts} parts
+ *
+ * @typedef {Budget & {
+ *   device: string, passed_over: string[], context: number, experts: number,
+ *   streamed_dense_bytes: number, gpu: Budget | null
+ * }} Plan
+ *
+ * @typedef {object} Activity
+ * @property {boolean} busy
+ * @property {number | null} tokens_per_second
+ * @property {number | null} hit_rate
+ * @property {number | null} read_bytes_per_second
+ * @property {string[]} map A line for each layer, with a character for each expert.
+ *
+ * @typedef {object} Live
+ * @property {"idle" | "loading" | "ready" | "failed"} phase
+ * @property {string} [model]
+ * @property {string} [error]
+ * @property {{plan: Plan, sampling: Record<string, number | null>, activity: Activity}} [loaded]
+ *
+ * @typedef {object} Download
+ * @property {"queued" | "starting" | "waiting" | "checking" | "fetching" | "retrying" | "pausing" | "paused" | "failed"} stage
+ * @property {number} done_bytes
+ * @property {number} total_bytes
+ * @property {string | null} error
+ *
+ * @typedef {object} Model
+ * @property {string} name
+ * @property {string} [summary]
+ * @property {string} [source]
+ * @property {number} [download_bytes]
+ * @property {number} [least_memory_bytes]
+ * @property {number} [bytes] Once it is installed.
+ * @property {boolean} [is_file] It runs where it lies.
+ * @property {string} [error] Why its install cannot be read.
+ * @property {Download} [download]
+ *
+ * @typedef {object} Catalog
+ * @property {Model[]} models
+ * @property {number} memory_bytes
+ * @property {number} budget_bytes
+ * @property {number | null} free_disk_bytes
+ * @property {string} home
+ */
+
+export const server = {
+  /** @type {Live} */
+  live: { phase: "idle" },
+  /** @type {Catalog | undefined} */
+  catalog: undefined,
+  /** Why the last poll failed, if it did. */
+  failure: "",
+};
+
+/** @type {(() => void)[]} */
+const watchers = [];
+let catalogDue = 0;
+let isHurried = false;
+let wake = () => {};
+
+/** @param {() => void} watcher Called after each poll. */
+export function watch(watcher) {
+  watchers.push(watcher);
+}
+
+/** Polls at once, because something has just been done. */
+export function refresh() {
+  isHurried = true;
+  wake();
+}
+
+/**
+ * Gives the server a command about a model.
+ * @param {"download" | "pause" | "remove" | "load" | "unload"} name
+ * @param {string} [model]
+ * @param {unknown} [choice]
+ */
+export const command = (name, model, choice) =>
+  call("POST", name, { model, choice }).finally(refresh);
+
+/** @param {Model} model */
+export const isInstalled = (model) => model.bytes !== undefined || Boolean(model.is_file);
+
+/** @param {Model} model */
+export const isDownloading = ({ download }) =>
+  download !== undefined && download.stage !== "paused" && download.stage !== "failed";
+
+async function poll() {
+  const [wasHurried, earlier] = [isHurried, server.live];
+  isHurried = false;
+  /** @type {Live} */
+  const live = await call("GET", "live");
+  if (wasHurried || live.phase !== earlier.phase || Date.now() >= catalogDue) {
+    server.catalog = await call("GET", "models");
+    catalogDue = Date.now() + (server.catalog?.models.some(isDownloading) ? 300 : 10_000);
+  }
+  server.live = live;
+}
+
+function pause() {
+  if (isHurried) return 0;
+  if (document.hidden || server.failure) return 2000;
+  if (server.live.loaded?.activity.busy) return 120;
+  return server.live.phase === "loading" || server.catalog?.models.some(isDownloading) ? 400 : 1000;
+}
+
+export async function keepPolling() {
+  document.addEventListener("visibilitychange", refresh);
+  for (;;) {
+    server.failure = await poll().then(() => "", sentence);
+    // One that throws must not end the polling.
+    watchers.forEach((watcher) => queueMicrotask(watcher));
+    await new Promise((resolve) => {
+      wake = () => resolve(undefined);
+      setTimeout(resolve, pause());
+    });
+  }
+}

@@ -1,0 +1,56 @@
+// Starts the parts, and shows the view that the address names: #models, #new or #chat/ID.
+
+import { closeChat, openChat, startChat } from "./chat.js";
+import { find } from "./dom.js";
+import { startEngine } from "./engine.js";
+import { keepPolling, server, watch } from "./live.js";
+import { startModels } from "./models.js";
+import { closeDrawers, startShell } from "./shell.js";
+import { markCurrent, startSidebar } from "./sidebar.js";
+
+/** The chat to go back to once a model is on its way. */
+let lastChat = "#new";
+/** What the last poll found loaded or loading. It is undefined before the first. */
+let lastModel = /** @type {string | undefined} */ (undefined);
+
+function route() {
+  const showsModels = location.hash === "#models";
+  find("#models").hidden = !showsModels;
+  find("#chat").hidden = showsModels;
+  closeDrawers();
+  closeChat();
+  markCurrent();
+  if (showsModels) find("#models-title").focus();
+  else openChat(location.hash.match(/^#chat\/(.+)/)?.[1]);
+}
+
+/** Leads to the models when there is none, and from there to the chat when one comes. */
+function lead() {
+  const { live, catalog } = server;
+  if (!catalog) return;
+  const model = live.phase === "loading" || live.phase === "ready" ? (live.model ?? "") : "";
+  if (lastModel === undefined) {
+    if (!location.hash) history.replaceState(null, "", live.phase === "idle" ? "#models" : "#new");
+    route();
+  } else if (model && model !== lastModel && location.hash === "#models") {
+    location.hash = lastChat;
+  }
+  lastModel = model;
+}
+
+addEventListener("hashchange", ({ oldURL }) => {
+  const { hash } = new URL(oldURL);
+  if (hash !== "#models") lastChat = hash;
+  route();
+});
+// A link to the view that is already shown changes no address.
+find("#sidebar").onclick = ({ target }) => {
+  if (target instanceof Element && target.closest("a")) closeDrawers();
+};
+watch(lead);
+startShell();
+startSidebar();
+startChat();
+startModels();
+startEngine();
+keepPolling();

@@ -1,0 +1,269 @@
+//! The web app's routes that show and manage models.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::{MethodRouter, get, post};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use siskin_server::Refusal;
+use siskin_server::app::{receive, reply};
+use siskin_text::SamplingDefaults;
+use tokio::sync::oneshot;
+
+use super::downloads::{Download, Downloads};
+use super::host::{Facts, Host, Phase, Selection, Wish};
+use super::lock;
+use super::preferences::{Choice, Preferences};
+use super::previews::Previews;
+use super::shared::name_of;
+use crate::error::Internal;
+use crate::{Error, ErrorKind, LoadOptions, Result, Store};
+
+/// The catalog's largest vocabulary, for what a server needs beyond the catalog's least memory.
+const VOCABULARY: usize = 262_144;
+
+pub struct App {
+    store: Store,
+    host: Arc<Host>,
+    pub downloads: Arc<Downloads>,
+    preferences: Mutex<Preferences>,
+    previews: Mutex<Previews>,
+    /// The model that the server was started with, if that is not in the store. The page can name
+    /// no other path.
+    outsider: OnceLock<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Command {
+    /// A name, or for a download a source.
+    model: String,
+    choice: Option<Choice>,
+}
+
+impl App {
+    pub fn new(store: Store, host: &Arc<Host>, flags: &LoadOptions) -> Arc<Self> {
+        let (path, log) = (store.home().join("settings.json"), host.station.log.clone());
+        Arc::new(Self {
+            downloads: Downloads::new(store.clone(), host.station.clone()),
+            store,
+            host: host.clone(),
+            preferences: Preferences::new(path, flags.clone(), log).into(),
+            previews: Mutex::default(),
+            outsider: OnceLock::new(),
+        })
+    }
+
+    /// Takes the model that the server is started with.
+    pub fn adopt(&self, path: &Path, options: LoadOptions) -> Selection {
+        let mut name = name_of(path);
+        if self.path_of(&name).ok().and_then(|it| it.canonicalize().ok())
+            != path.canonicalize().ok()
+        {
+            name = self.outsider.get_or_init(|| outside(path)).display().to_string();
+        }
+        let selection = Selection { name, path: path.into(), options };
+        lock(&self.previews).make_way_for_drivers(&self.host, &selection);
+        selection
+    }
+
+    /// Has this model loaded, or else the last one if that is still there.
+    pub fn resume(&self, model: Option<&Path>) {
+        let given = model.map(|path| self.adopt(path, LoadOptions::default()).name);
+        if let Some(model) = given.or_else(|| lock(&self.preferences).last_model()) {
+            let _ = self.load(Command { model, choice: None });
+        }
+    }
+
+    pub fn routes(self: &Arc<Self>) -> Router {
+        let (app, other) = (self.clone(), self.clone());
+        siskin_server::app::routes(self.store.home())
+            .route("/app/live", get(async move || reply(&app.live())))
+            .route("/app/models", get(async move || apart(move || Ok(other.models())).await))
+            .route("/app/download", self.command(Self::download))
+            .route("/app/pause", self.command(|app, it| Ok(app.pause(&it.model))))
+            .route("/app/remove", self.command(|app, it| app.remove(&it.model)))
+            .route("/app/plan", self.command(|app, it| app.plan(it)))
+            .route("/app/load", self.command(|app, it| app.load(it)))
+            .route("/app/unload", self.command(|app, _| Ok(app.unload())))
+    }
+
+    fn command(self: &Arc<Self>, work: fn(&Arc<Self>, Command) -> Result<Value>) -> MethodRouter {
+        let app = self.clone();
+        post(async move |body| {
+            let command = Command::deserialize(receive(body).await?).map_err(|error| {
+                Refusal::new(StatusCode::BAD_REQUEST, format!("the body is no command: {error}."))
+            })?;
+            apart(move || work(&app, command)).await
+        })
+    }
+
+    fn live(&self) -> Value {
+        match self.host.phase() {
+            Phase::Idle => json!({ "phase": "idle" }),
+            Phase::Loading(it) => json!({ "phase": "loading", "model": it.name }),
+            Phase::Failed(it, error) => {
+                json!({ "phase": "failed", "model": it.name, "error": error.to_string() })
+            }
+            Phase::Ready(it, facts) => {
+                json!({ "phase": "ready", "model": it.name, "loaded": self.describe(*facts) })
+            }
+        }
+    }
+
+    fn describe(&self, Facts { plan, sampling }: Facts) -> Value {
+        let SamplingDefaults { temperature, top_k, top_p, min_p, repeat_penalty } = sampling;
+        let sampling = json!({
+            "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p,
+            "repeat_penalty": repeat_penalty,
+        });
+        json!({ "plan": plan, "sampling": sampling, "activity": self.host.station.activity() })
+    }
+
+    /// The catalog, and whatever else is installed or on its way.
+    fn models(&self) -> Value {
+        let serving_bytes = siskin_server::working_bytes(VOCABULARY);
+        let mut models = serde_json::Map::new();
+        let mut set = |name: &str, key: &str, value: Value| {
+            models.entry(name).or_insert_with(|| json!({ "name": name }))[key] = value;
+        };
+        for entry in Store::catalog() {
+            set(entry.name, "summary", entry.summary.into());
+            set(entry.name, "download_bytes", entry.download_bytes.into());
+            set(
+                entry.name,
+                "least_memory_bytes",
+                (entry.least_memory_bytes + serving_bytes).into(),
+            );
+        }
+        self.store
+            .unfinished()
+            .iter()
+            .for_each(|it| set(it, "download", json!(Download::default())));
+        for (name, download) in self.downloads.all() {
+            set(&name, "source", download.source.as_str().into());
+            set(&name, "download", json!(download));
+        }
+        for name in self.store.0.names() {
+            match self.store.0.installed(&name) {
+                Ok(installed) => {
+                    set(&name, "source", installed.source.into());
+                    set(&name, "bytes", installed.bytes.into());
+                }
+                Err(error) => set(&name, "error", error.to_string().into()),
+            }
+        }
+        self.outsider
+            .get()
+            .iter()
+            .for_each(|it| set(&it.display().to_string(), "is_file", true.into()));
+
+        let memory = self.host.memory();
+        json!({
+            "models": Vec::from_iter(models.into_values()),
+            "memory_bytes": memory.limit,
+            "budget_bytes": lock(&self.preferences).flags().memory.unwrap_or(memory.spare),
+            "free_disk_bytes": self.store.0.free_bytes(),
+            "home": self.store.home().display().to_string(),
+        })
+    }
+
+    /// Once it is installed, it is loaded unless another is.
+    fn download(self: &Arc<Self>, Command { model, .. }: Command) -> Result<Value> {
+        // A pull that has yet to write anything is known only here.
+        let source = self.downloads.all().remove(&model).map_or(model, |it| it.source);
+        let (name, app) =
+            (self.store.0.name_for_download(&source).map_err(Internal::public)?, self.clone());
+        self.downloads.start(name.clone(), source, move |installed| {
+            if let Ok(selection) = app.select(&installed.name, None)
+                && app.host.offer(selection.clone())
+            {
+                app.note(&selection, None);
+            }
+        });
+        Ok(json!({ "model": name }))
+    }
+
+    fn pause(&self, name: &str) -> Value {
+        self.downloads.pause(name);
+        Value::Null
+    }
+
+    fn remove(&self, name: &str) -> Result<Value> {
+        let was_begun = self.downloads.forget(name);
+        if !was_begun && !self.store.unfinished().iter().any(|it| it == name) {
+            self.installed(name)?;
+        }
+        self.host.release(name);
+        lock(&self.previews).forget();
+        match self.store.remove(name) {
+            Err(error) if !(was_begun && error.kind() == ErrorKind::NotFound) => Err(error),
+            _ => Ok(Value::Null),
+        }
+    }
+
+    /// A choice that does not fit is an answer too.
+    fn plan(&self, Command { model, choice }: Command) -> Result<Value> {
+        let selection = self.select(&model, choice)?;
+        let plan = lock(&self.previews).plan(&self.host, &selection);
+        let error = plan.as_ref().err().map(Error::to_string);
+        Ok(json!({ "choice": Choice::of(&selection.options), "plan": plan.ok(), "error": error }))
+    }
+
+    fn load(&self, Command { model, choice }: Command) -> Result<Value> {
+        let selection = self.select(&model, choice.clone())?;
+        self.host.wish(Wish::Load(selection.clone()));
+        self.note(&selection, choice);
+        Ok(Value::Null)
+    }
+
+    fn unload(&self) -> Value {
+        self.host.wish(Wish::Unload);
+        lock(&self.preferences).remember(None, None);
+        Value::Null
+    }
+
+    fn note(&self, selection: &Selection, choice: Option<Choice>) {
+        lock(&self.preferences).remember(Some(&selection.name), choice);
+        lock(&self.previews).make_way_for_drivers(&self.host, selection);
+    }
+
+    fn select(&self, name: &str, choice: Option<Choice>) -> Result<Selection> {
+        let (path, options) = (self.path_of(name)?, lock(&self.preferences).options(name, choice)?);
+        Ok(Selection { name: name.into(), path, options })
+    }
+
+    fn path_of(&self, name: &str) -> Result<PathBuf> {
+        let outsider = self.outsider.get().filter(|path| path.display().to_string() == name);
+        outsider.cloned().map_or_else(|| self.installed(name), Ok)
+    }
+
+    fn installed(&self, name: &str) -> Result<PathBuf> {
+        self.store.0.folder_of(name).map_err(Internal::public)
+    }
+}
+
+/// A path that no installed model's name can be.
+fn outside(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| Path::new(".").join(path))
+}
+
+/// On a thread of its own, since it may wait for the engine, and must not hold up requests.
+async fn apart(
+    work: impl FnOnce() -> Result<Value> + Send + 'static,
+) -> Result<axum::response::Response, Refusal> {
+    let (done, outcome) = oneshot::channel();
+    std::thread::spawn(move || done.send(work()));
+    let outcome = outcome.await.unwrap_or_else(|cause| Err(Error::new(ErrorKind::Io, cause)));
+    outcome.map(|value| reply(&value)).map_err(|error| {
+        let status = match error.kind() {
+            ErrorKind::NotFound => StatusCode::NOT_FOUND,
+            ErrorKind::Io => StatusCode::INTERNAL_SERVER_ERROR,
+            _ => StatusCode::BAD_REQUEST,
+        };
+        Refusal::new(status, error.to_string())
+    })
+}

@@ -1,0 +1,160 @@
+//! Pulls that the page has asked for. They take turns, each on a thread of its own.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+
+use serde::Serialize;
+use siskin_server::Station;
+
+use super::lock;
+use crate::{ErrorKind, InstalledModel, PullOptions, PullProgress, PullStage, Store};
+
+/// A pull takes less, with what it has written and not yet flushed.
+const PULL_BYTES: u64 = 128 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Stage {
+    Queued,
+    Starting,
+    Waiting,
+    Checking,
+    Fetching,
+    Retrying,
+    /// It ends at its next report, which a silent hub can delay.
+    Pausing,
+    #[default]
+    Paused,
+    Failed,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Download {
+    pub stage: Stage,
+    done_bytes: u64,
+    /// 0 until it is known.
+    total_bytes: u64,
+    error: Option<String>,
+    #[serde(skip)]
+    pub source: String,
+}
+
+pub struct Downloads {
+    store: Store,
+    station: Arc<Station>,
+    /// By the name that each is installed under.
+    all: Mutex<BTreeMap<String, Download>>,
+    changed: Condvar,
+}
+
+impl Stage {
+    fn has_thread(self) -> bool {
+        !matches!(self, Self::Paused | Self::Failed)
+    }
+
+    fn has_turn(self) -> bool {
+        self.has_thread() && self != Self::Queued
+    }
+}
+
+impl Downloads {
+    pub fn new(store: Store, station: Arc<Station>) -> Arc<Self> {
+        Arc::new(Self { store, station, all: Mutex::default(), changed: Condvar::new() })
+    }
+
+    pub fn all(&self) -> BTreeMap<String, Download> {
+        lock(&self.all).clone()
+    }
+
+    /// Does nothing if that pull is under way.
+    pub fn start(
+        self: &Arc<Self>,
+        name: String,
+        source: String,
+        when_installed: impl FnOnce(&InstalledModel) + Send + 'static,
+    ) {
+        let mut all = lock(&self.all);
+        let download = all.entry(name.clone()).or_default();
+        if download.stage.has_thread() {
+            return;
+        }
+        (download.stage, download.error, download.source) = (Stage::Queued, None, source.clone());
+        let this = self.clone();
+        std::thread::spawn(move || this.pull(&name, &source, when_installed));
+    }
+
+    pub fn pause(&self, name: &str) {
+        let running = |it: &&mut Download| it.stage.has_thread();
+        lock(&self.all)
+            .get_mut(name)
+            .filter(running)
+            .into_iter()
+            .for_each(|it| it.stage = Stage::Pausing);
+        self.changed.notify_all();
+    }
+
+    pub fn pause_all(&self) {
+        self.all().keys().for_each(|name| self.pause(name));
+    }
+
+    /// Ends a pull and waits for its thread. Tells whether there was one, running or not.
+    pub fn forget(&self, name: &str) -> bool {
+        self.pause(name);
+        let is_pausing = |all: &mut BTreeMap<String, Download>| {
+            all.get(name).is_some_and(|it| it.stage == Stage::Pausing)
+        };
+        let all = self.changed.wait_while(lock(&self.all), is_pausing);
+        let mut all = all.unwrap_or_else(PoisonError::into_inner);
+        all.get(name).is_some_and(|it| !it.stage.has_thread()) && all.remove(name).is_some()
+    }
+
+    fn pull(&self, name: &str, source: &str, when_installed: impl FnOnce(&InstalledModel)) {
+        let outcome = self.await_turn(name).then(|| {
+            let _aside = self.station.set_aside(PULL_BYTES);
+            self.store.pull(source, &PullOptions::default(), |progress| self.report(name, progress))
+        });
+        if let Some(Ok(installed)) = &outcome {
+            when_installed(installed);
+        }
+        let mut all = lock(&self.all);
+        let download = all.get_mut(name).expect("it stays while it has a thread");
+        match outcome {
+            Some(Ok(_)) => drop(all.remove(name)),
+            Some(Err(error)) if error.kind() != ErrorKind::Cancelled => {
+                (download.stage, download.error) = (Stage::Failed, Some(error.to_string()));
+            }
+            _ => download.stage = Stage::Paused,
+        }
+        self.changed.notify_all();
+    }
+
+    /// False if it was paused first.
+    fn await_turn(&self, name: &str) -> bool {
+        let must_wait = |all: &mut BTreeMap<String, Download>| {
+            all[name].stage == Stage::Queued && all.values().any(|it| it.stage.has_turn())
+        };
+        let all = self.changed.wait_while(lock(&self.all), must_wait);
+        let mut all = all.unwrap_or_else(PoisonError::into_inner);
+        let download = all.get_mut(name).filter(|it| it.stage == Stage::Queued);
+        download.map(|it| it.stage = Stage::Starting).is_some()
+    }
+
+    fn report(&self, name: &str, progress: PullProgress) -> ControlFlow<()> {
+        let mut all = lock(&self.all);
+        let Some(download) = all.get_mut(name).filter(|it| it.stage != Stage::Pausing) else {
+            return ControlFlow::Break(());
+        };
+        download.stage = match progress.stage {
+            PullStage::Waiting => Stage::Waiting,
+            PullStage::Checking => Stage::Checking,
+            PullStage::Fetching => Stage::Fetching,
+            PullStage::Retrying => Stage::Retrying,
+        };
+        if progress.total_bytes > 0 {
+            (download.done_bytes, download.total_bytes) =
+                (progress.done_bytes, progress.total_bytes);
+        }
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,95 @@
+//! What the app remembers between runs: its last model, and how each model was loaded.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use siskin_server::Log;
+use siskin_server::app::stored;
+
+use crate::{Device, LoadOptions, Result};
+
+/// The part of [`LoadOptions`] that the page can change. What is absent is chosen at each load.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Choice {
+    memory_bytes: Option<u64>,
+    gpu_memory_bytes: Option<u64>,
+    context: Option<usize>,
+    device: Option<String>,
+}
+
+impl Choice {
+    pub fn of(options: &LoadOptions) -> Self {
+        let &LoadOptions { memory, gpu_memory, context, device, .. } = options;
+        let device = (device != Device::Auto).then(|| device.to_string());
+        Self { memory_bytes: memory, gpu_memory_bytes: gpu_memory, context, device }
+    }
+
+    fn or(self, other: Self) -> Self {
+        Self {
+            memory_bytes: self.memory_bytes.or(other.memory_bytes),
+            gpu_memory_bytes: self.gpu_memory_bytes.or(other.gpu_memory_bytes),
+            context: self.context.or(other.context),
+            device: self.device.or(other.device),
+        }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Contents {
+    last_model: Option<String>,
+    models: BTreeMap<String, Choice>,
+}
+
+pub struct Preferences {
+    path: PathBuf,
+    /// What the server was started with. It outranks the choices of earlier runs.
+    flags: LoadOptions,
+    /// The choices of this run, which outrank the flags.
+    chosen: BTreeMap<String, Choice>,
+    log: Log,
+}
+
+impl Preferences {
+    pub fn new(path: PathBuf, flags: LoadOptions, log: Log) -> Self {
+        Self { path, flags, chosen: BTreeMap::new(), log }
+    }
+
+    pub fn flags(&self) -> &LoadOptions {
+        &self.flags
+    }
+
+    pub fn last_model(&self) -> Option<String> {
+        self.read()?.last_model
+    }
+
+    /// How to load a model: as `choice` says, or else as last time.
+    pub fn options(&self, model: &str, choice: Option<Choice>) -> Result<LoadOptions> {
+        let remembered = || self.read().and_then(|mut it| it.models.remove(model));
+        let Choice { memory_bytes: memory, gpu_memory_bytes: gpu_memory, context, device } = choice
+            .or_else(|| self.chosen.get(model).cloned())
+            .unwrap_or_else(|| Choice::of(&self.flags).or(remembered().unwrap_or_default()));
+        let device = device.map_or(Ok(Device::Auto), |name| name.parse())?;
+        Ok(LoadOptions { memory, gpu_memory, context, device, ..self.flags.clone() })
+    }
+
+    /// Notes what was loaded, or with none that the next run should load nothing.
+    pub fn remember(&mut self, model: Option<&str>, choice: Option<Choice>) {
+        let chosen = model.map(String::from).zip(choice);
+        self.chosen.extend(chosen.clone());
+        // A file that cannot be read is left as it is.
+        let Some(mut contents) = self.read() else { return };
+        contents.last_model = model.map(String::from);
+        contents.models.extend(chosen);
+        self.warn(stored::write(&self.path, contents));
+    }
+
+    /// It is read each time, since another server may share it.
+    fn read(&self) -> Option<Contents> {
+        self.warn(stored::read(&self.path)).map(Option::unwrap_or_default)
+    }
+
+    fn warn<T>(&self, outcome: Result<T, stored::Error>) -> Option<T> {
+        outcome.inspect_err(|error| (self.log)(&format!("warning: {error}"))).ok()
+    }
+}
