@@ -1,4 +1,4 @@
-"""Start `siskin serve`, and talk to it."""
+"""Start `siskin serve`, or without a model `siskin app`, and talk to it."""
 
 import http.client
 import json
@@ -22,8 +22,12 @@ PATIENCE = 900
 class Server:
     """A server on a free port of loopback, with its prompt cache in `home`."""
 
-    def __init__(self, model: Path, home: Path, *flags: str, cap_mib: int | None = None) -> None:
-        command = [SISKIN, "serve", str(model), "--port=0", *flags]
+    def __init__(
+        self, model: Path | None, home: Path, *flags: str, cap_mib: int | None = None
+    ) -> None:
+        verb = ["serve", str(model)] if model else ["app", "--no-browser"]
+        port = [] if any(flag.startswith("--port") for flag in flags) else ["--port=0"]
+        command = [SISKIN, *verb, *port, *flags]
         if cap_mib:
             capped = [sys.executable, str(HERE / "capped.py"), str(cap_mib), "--cold", str(model)]
             command = [*capped, "--", *command, f"--memory={cap_mib}MiB"]

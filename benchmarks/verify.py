@@ -20,7 +20,7 @@ from collections.abc import Callable
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 HERE = Path(__file__).resolve().parent
 SISKIN = os.environ.get("SISKIN", str(HERE.parent / "target/release/siskin"))
@@ -47,7 +47,10 @@ class Hub(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(last + 1 - first))
         self.end_headers()
         with path.open("rb") as file:
-            self.connection.sendfile(file, first, last + 1 - first)
+            self.send_part(file, first, last + 1 - first)
+
+    def send_part(self, file: BinaryIO, start: int, length: int) -> None:
+        self.connection.sendfile(file, start, length)
 
     def log_message(self, *_: Any) -> None:
         pass

@@ -1,21 +1,7 @@
 """Real clients against trained Granite, which `SISKIN_TEST_MODELS` must have."""
 
-import os
-import shutil
-from pathlib import Path
-
 import pytest
 from server import Server
-
-
-def skip(reason):
-    (pytest.fail if os.environ.get("SISKIN_TEST_ALL") else pytest.skip)(reason)
-
-
-@pytest.fixture(scope="session")
-def granite():
-    path = Path(os.environ.get("SISKIN_TEST_MODELS", "absent")) / "granite"
-    return path if path.exists() else skip("SISKIN_TEST_MODELS has no granite")
 
 
 @pytest.fixture(scope="session")
@@ -23,11 +9,6 @@ def server(granite, tmp_path_factory):
     flags = ["--device=cpu", "--context=32768", "--api-key=secret"]
     with Server(granite, tmp_path_factory.mktemp("home"), *flags) as server:
         yield server
-
-
-@pytest.fixture
-def program():
-    return lambda name: shutil.which(name) or skip(f"{name} is not installed")
 
 
 @pytest.fixture

@@ -10,9 +10,12 @@ const canvas = find("#map", HTMLCanvasElement);
 let drawn = "";
 
 /** @param {string[]} layers */
+export const residents = (layers) => layers.join("").replace(/[.b]/g, "").length;
+
+/** @param {string[]} layers */
 export function drawMap(layers) {
   const all = layers.join("");
-  const held = all.replace(/[.b]/g, "").length;
+  const held = residents(layers);
   find("#map-figure").hidden = !all;
   find("#map-backed").hidden = !all.includes("b");
   const summary = all

@@ -16,6 +16,10 @@ fn a_prompt_may_be_an_argument_piped_or_a_file_of_messages() {
     let piped = with(&["--system", "Be brief.", "--quiet"], "one\n\ntwo\n");
     assert_eq!((&piped.stdout, &*piped.stderr), (&given.stdout, ""));
     assert_eq!(with(&["--system", "Be brief.", "two"], "one\n").stdout, given.stdout);
+    assert_eq!(
+        with(&["--system", "Be brief."], "\u{feff}one\r\n\r\ntwo\r\n\r\n").stdout,
+        given.stdout
+    );
 
     let file = siskin.home.path().join("messages.json");
     let json = r#"[{"role": "system", "content": "Be brief."}, {"role": "user", "content": "one\n\ntwo"}]"#;
@@ -38,6 +42,26 @@ fn a_closed_pipe_is_a_quiet_exit() {
     drop(child.stdout.take());
     let output = child.wait_with_output().unwrap();
     assert_eq!((output.status.code(), output.stderr), (Some(0), vec![]));
+}
+
+#[test]
+fn a_mistyped_name_gets_a_suggestion() {
+    let siskin = Siskin::new();
+    siskin.succeeds(&["pull", "llama/hf", "--name", "my-llama"]);
+    siskin.refuses(&["run", "gemma-4", "Hi"], &["Did you mean `gemma4`?"]);
+    siskin.refuses(&["pull", "grnaite"], &["Did you mean `granite`?"]);
+    siskin.refuses(&["plan", "mylama"], &["Did you mean `my-llama`?"]);
+    siskin.refuses(&["rm", "my-lama"], &["Did you mean `my-llama`?"]);
+    assert!(!siskin.refuses(&["run", "falcon", "Hi"], &["siskin list"]).contains("mean"));
+    siskin.refuses(&["pull", "llama/hf", "--name", "nul.1"], &["Windows"]);
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "elvish", "fish", "powershell", "zsh"] {
+        let script = Siskin::new().succeeds(&["completions", shell]);
+        assert!(script.contains("serve") && script.contains("gpu-memory"), "{shell}");
+    }
 }
 
 #[test]

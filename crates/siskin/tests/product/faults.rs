@@ -307,7 +307,7 @@ fn a_pull_that_fills_the_disk_carries_on_once_there_is_room() {
         let pull = siskin.command(PULL);
         let mut shell = std::process::Command::new("sh");
         shell.args(["-c", r#"trap "" XFSZ; ulimit -f 200; exec "$@""#, "-"]);
-        shell.arg(pull.get_program()).args(PULL).env_remove("HF_TOKEN");
+        shell.arg(pull.get_program()).args(pull.get_args()).env_remove("HF_TOKEN");
         shell.envs(pull.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let message = String::from_utf8(shell.output().unwrap().stderr).unwrap();
         assert!(message.contains("weights.bin") && message.contains("free space"), "{message}");

@@ -9,7 +9,8 @@ use std::sync::Arc;
 
 use siskin_cpu::{Cpu, Isa};
 use siskin_engine::{
-    Backend, Disk, Ending, Engine, Plan, PromptCache, Request, Reuse, Runner, Scheduler, Task,
+    Backend, Disk, Ending, Engine, ExpertState, Plan, Presence, PromptCache, Request, Reuse,
+    Runner, Scheduler, Task,
 };
 use siskin_gpu::Gpu;
 use siskin_model::{Spec, describe};
@@ -194,6 +195,31 @@ fn message(seed: u64, length: usize) -> Vec<u32> {
 /// As in Gemma's and Qwen's templates, the answer is opened otherwise than it is later written.
 fn opened(conversation: &[u32]) -> Vec<u32> {
     [conversation, &[2, 450, 450]].concat()
+}
+
+#[test]
+fn the_map_agrees_with_the_traffic_while_memory_is_set_aside_and_given_back() {
+    let (mut rig, prompt) = (Rig::new("qwen3moe", ROOMY, None), message(0, 40));
+    let probe = rig.submit(&prompt, &message(1, 40));
+    let count = |rig: &Rig, state| {
+        rig.scheduler.runner().expert_map().concat().iter().filter(|&&it| it == state).count()
+            as u64
+    };
+    let mut misses = Vec::new();
+    for aside in [0, 4 << 30, 0] {
+        rig.scheduler.set_aside(aside).unwrap();
+        (0..10).for_each(|_| rig.tick());
+        let before = rig.scheduler.runner().statistics();
+        rig.tick();
+        let step = rig.scheduler.runner().statistics().since(&before).experts;
+        let [hit, read] = [ExpertState::Hit, ExpertState::Read].map(|it| count(&rig, it));
+        assert_eq!([hit + read, read], [step.uses, step.misses]);
+        assert_eq!(count(&rig, ExpertState::Unused(Presence::Resident)) == 0, aside > 0);
+        misses.push(step.misses);
+    }
+    assert!(misses[1] > misses[0].max(misses[2]), "{misses:?}");
+    rig.drain();
+    assert_eq!(rig.error(&prompt, &probe), 0.0);
 }
 
 fn check_conversations<B: Backend + 'static>(family: &str, open: impl Fn(Arc<Spec>) -> B) {

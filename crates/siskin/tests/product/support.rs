@@ -121,8 +121,11 @@ impl Siskin {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_siskin"));
-        command.args(arguments).current_dir(fixture("")).env_remove("HF_TOKEN");
+        // An emulator runs the tests, but not the programs that they start.
+        let runner = std::env::var("SISKIN_TEST_RUNNER").unwrap_or_default();
+        let mut words = runner.split_whitespace().chain([env!("CARGO_BIN_EXE_siskin")]);
+        let mut command = Command::new(words.next().unwrap());
+        command.args(words).args(arguments).current_dir(fixture("")).env_remove("HF_TOKEN");
         command
             .env("SISKIN_HOME", self.home.path())
             .env("HF_ENDPOINT", &self.endpoint)

@@ -1,5 +1,6 @@
 //! The server, over HTTP: with a scripted model in this process, and as the command.
 
+mod app;
 mod client;
 mod guards;
 mod process;

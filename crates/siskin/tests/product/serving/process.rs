@@ -11,16 +11,19 @@ use serde_json::{Value, json};
 use super::client::{CHAT, COMPLETIONS, Client, MESSAGES, PATIENCE, hello};
 use crate::support::{Siskin, copy_of, fixture, text};
 
-struct Serving {
+pub struct Serving {
     child: Child,
     log: BufReader<ChildStderr>,
-    client: Client,
+    pub client: Client,
 }
 
 impl Serving {
-    fn start(siskin: &Siskin, model: &Path, flags: &[&str]) -> Self {
-        let arguments =
-            [&["serve", text(model), "--port=0", "--device=cpu", "--threads=1"], flags].concat();
+    pub fn start(siskin: &Siskin, model: &Path, flags: &[&str]) -> Self {
+        Self::command(siskin, &[&["serve", text(model)], flags].concat())
+    }
+
+    pub fn command(siskin: &Siskin, arguments: &[&str]) -> Self {
+        let arguments = [arguments, &["--port=0", "--device=cpu", "--threads=1"]].concat();
         let mut child = siskin.command(&arguments).spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap());
         let line = (&mut log)
@@ -28,7 +31,7 @@ impl Serving {
             .map(Result::unwrap)
             .find(|it| it.contains("http://") || it.contains("error"))
             .unwrap();
-        let address = line.split("http://").nth(1).expect(&line).trim_end_matches("/v1");
+        let address = line.split('/').nth(2).expect(&line);
         Self { client: Client(address.parse().unwrap()), child, log }
     }
 

@@ -1,0 +1,59 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+    tags: ["v*"]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  native:
+    name: Test and build on ${{ matrix.system }}
+    strategy:
+      fail-fast: false
+      matrix:
+        # The oldest Ubuntu, so that the archive needs no newer glibc than most have.
+        system: [ubuntu-22.04, ubuntu-22.04-arm, windows-latest, macos-latest]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 60
+    defaults:
+      run:
+        shell: bash
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install Rust
+        run: |
+          rustup toolchain install 1.95.0 --profile minimal --component clippy --no-self-update
+          rustup default 1.95.0
+      - run: cargo clippy --locked --all-targets -- -D warnings
+      - run: cargo test --locked --no-fail-fast
+      - name: Build the archive
+        run: python scripts/release.py
+      - name: Answer with a trained model
+        run: target/release/siskin run granite "What is the capital of France?" --device cpu --max-tokens 12 </dev/null | grep Paris
+      - uses: actions/upload-artifact@v4
+        with:
+          name: siskin-${{ matrix.system }}
+          path: target/dist/
+
+  everything:
+    name: Lint, browser, clients and trained models
+    runs-on: ubuntu-latest
+    container: rust:1.95-trixie
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-node@v5
+        with:
+          node-version: 22
+      - run: .ci/run

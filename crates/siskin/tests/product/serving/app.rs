@@ -1,0 +1,197 @@
+//! The routes behind the web app. `tests/app` drives the page itself.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::client::{Answer, CHAT, Client, PATIENCE, hello};
+use super::process::Serving;
+use crate::hub::with_hub;
+use crate::support::{Siskin, fixture, read_json, text};
+
+const CONVERSATION: &str = "/app/conversations/0123456789abcdef01234567";
+const OWNERS_ONLY: [(&str, &str); 12] = [
+    ("GET", "/app/live"),
+    ("GET", "/app/models"),
+    ("GET", "/app/conversations"),
+    ("GET", CONVERSATION),
+    ("PUT", CONVERSATION),
+    ("DELETE", CONVERSATION),
+    ("POST", "/app/download"),
+    ("POST", "/app/pause"),
+    ("POST", "/app/remove"),
+    ("POST", "/app/plan"),
+    ("POST", "/app/load"),
+    ("POST", "/app/unload"),
+];
+
+fn app(siskin: &Siskin, flags: &[&str]) -> Serving {
+    Serving::command(siskin, &[&["app", "--no-browser"], flags].concat())
+}
+
+fn with_models(names: &[&str]) -> Siskin {
+    let siskin = Siskin::new();
+    for name in names {
+        siskin.succeeds(&["pull", &format!("{name}/hf"), "--name", name]);
+    }
+    siskin
+}
+
+fn wait_for(client: Client, wanted: impl Fn(&Value) -> bool) -> Value {
+    let start = Instant::now();
+    loop {
+        let live = client.get("/app/live").json();
+        if wanted(&live) {
+            return live;
+        }
+        assert!(start.elapsed() < PATIENCE, "{live}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// Returns its plan.
+fn ready(client: Client, model: &str) -> Value {
+    wait_for(client, |it| it["phase"] == "ready" && it["model"] == model)["loaded"]["plan"].take()
+}
+
+fn put(client: Client, path: &str, body: &Value) -> Answer {
+    client.send("PUT", path, &[], body.to_string().as_bytes())
+}
+
+#[test]
+fn without_a_key_only_the_local_page_may_manage() {
+    let flags = ["--allow-origin=http://chat.example", "--allow-host=llm.example"];
+    let siskin = Siskin::new();
+    let server = Serving::start(&siskin, &fixture("granite/hf"), &flags);
+    let body = hello(CHAT, json!({ "max_tokens": 1 })).to_string();
+    for other in
+        [("origin", "http://chat.example"), ("host", "llm.example"), ("x-forwarded-for", "::1")]
+    {
+        assert_eq!(server.client.send("POST", CHAT, &[other], body.as_bytes()).status, 200);
+        for (method, path) in OWNERS_ONLY {
+            server.client.send(method, path, &[other], b"").refuses(403, &["--api-key"]);
+        }
+    }
+    assert_eq!(server.client.get("/app/live").json()["phase"], "ready");
+}
+
+#[test]
+fn with_a_key_only_the_page_itself_is_open() {
+    let siskin = Siskin::new();
+    let server = app(&siskin, &["--api-key=secret"]);
+    for (method, path) in OWNERS_ONLY {
+        server.client.send(method, path, &[], b"").refuses(401, &["key"]);
+    }
+    let remote = [("authorization", "Bearer secret"), ("x-forwarded-for", "::1")];
+    assert_eq!(server.client.send("GET", "/app/models", &remote, b"").status, 200);
+    let page = server.client.get("/");
+    let policy = page.headers["content-security-policy"].to_str().unwrap();
+    assert!(page.body.contains("<title>Siskin") && policy.starts_with("default-src 'none'"));
+}
+
+#[test]
+fn the_page_can_name_no_path() {
+    let siskin = Siskin::new();
+    let server = app(&siskin, &[]);
+    for model in [text(&fixture("granite/hf")), "granite/hf", "../absent", "..", ""] {
+        let post = |path| server.client.post(path, &json!({ "model": model }));
+        post("/app/download").refuses(400, &["no catalog name"]);
+        for path in ["/app/load", "/app/plan", "/app/remove"] {
+            post(path).refuses(404, &["not an installed model"]);
+        }
+    }
+    let conversation = json!({ "title": "", "messages": [] });
+    put(server.client, "/app/conversations/..%2F..%2Fsettings", &conversation)
+        .refuses(400, &["id"]);
+    server.client.post("/app/load", &json!({ "model": 3 })).refuses(400, &["no command"]);
+}
+
+#[test]
+fn clients_follow_the_model_that_is_loaded() {
+    let (siskin, _hub) = with_hub(&fixture("granite/hf"));
+    siskin.succeeds(&["pull", "gemma4/hf", "--name", "other"]);
+    let server = app(&siskin, &["--context=8192"]);
+    let (client, request) = (server.client, hello(CHAT, json!({ "max_tokens": 4 })));
+    client.post(CHAT, &request).refuses(503, &["no model is loaded"]);
+    assert_eq!(client.get("/v1/models").json()["data"], json!([]));
+
+    client.ask("/app/download", &json!({ "model": "granite" }));
+    ready(client, "granite");
+    let first = client.ask(CHAT, &request);
+    let endless = hello(CHAT, json!({ "stream": true, "logit_bias": { "70": 100 } }));
+    let mut running = Vec::from_iter((0..8).map(|_| client.open(CHAT, &endless)));
+    running.iter_mut().for_each(|it| it.wait_for("content"));
+
+    client.ask("/app/load", &json!({ "model": "other" }));
+    assert!(running.pop().unwrap().rest().contains("the model was unloaded"));
+    ready(client, "other");
+    assert_eq!(client.ask(CHAT, &request)["model"], "other");
+
+    // Of several wishes in a row, the last holds.
+    for model in ["granite", "other", "granite"] {
+        client.ask("/app/unload", &json!({}));
+        client.ask("/app/load", &json!({ "model": model }));
+    }
+    ready(client, "granite");
+    assert_eq!(client.ask(CHAT, &request)["choices"], first["choices"]);
+    client.ask("/app/remove", &json!({ "model": "granite" }));
+    client.post(CHAT, &request).refuses(503, &["no model is loaded"]);
+    assert!(!siskin.home.path().join("models/granite").exists());
+}
+
+#[test]
+fn a_choice_is_planned_as_it_loads_and_outlasts_a_restart_but_not_a_flag() {
+    let siskin = with_models(&["granite"]);
+    let choice = json!({ "memory_bytes": 300 << 20, "context": 777, "device": "cpu" });
+    let command = json!({ "model": "granite", "choice": choice });
+    let server = app(&siskin, &["--context=500"]);
+    let planned = server.client.ask("/app/plan", &command)["plan"].take();
+    server.client.ask("/app/load", &command);
+    assert_eq!(
+        (ready(server.client, "granite"), &planned["context"]),
+        (planned.clone(), &777.into())
+    );
+
+    assert_eq!(ready(app(&siskin, &[]).client, "granite"), planned);
+    let flagged = ready(app(&siskin, &["--context=500"]).client, "granite");
+    assert_eq!([&flagged["context"], &flagged["budget_bytes"]], [500, 300 << 20]);
+}
+
+#[test]
+fn what_the_first_format_stored_opens_whole() {
+    let (siskin, stored) = (with_models(&["granite"]), fixture("app/1"));
+    let file = format!("{}.json", &CONVERSATION["/app/".len()..]);
+    fs::create_dir(siskin.home.path().join("conversations")).unwrap();
+    for name in ["settings.json", &file] {
+        fs::copy(stored.join(name), siskin.home.path().join(name)).unwrap();
+    }
+    let server = app(&siskin, &[]);
+    assert_eq!(ready(server.client, "granite")["context"], 2048);
+    assert_eq!(server.client.get(CONVERSATION).json(), read_json(stored.join(file)));
+    assert_eq!(
+        server.client.get("/app/conversations").json()[0]["title"],
+        "Where do siskins nest?"
+    );
+}
+
+#[test]
+fn files_that_are_newer_damaged_or_changed_are_never_overwritten() {
+    let siskin = with_models(&["granite"]);
+    let settings = siskin.home.path().join("settings.json");
+    let file = siskin.home.path().join(format!("{}.json", &CONVERSATION["/app/".len()..]));
+    let (server, conversation) = (app(&siskin, &[]), json!({ "title": "a", "messages": [] }));
+    assert_eq!(put(server.client, CONVERSATION, &conversation).json()["revision"], 1);
+    assert_eq!(read_json(&file)["format_version"], 1);
+    put(server.client, CONVERSATION, &conversation).refuses(409, &["changed elsewhere"]);
+
+    for (contents, cause) in [(r#"{"format_version": 2}"#, "newer Siskin"), ("{", "damaged")] {
+        [&file, &settings].iter().for_each(|path| fs::write(path, contents).unwrap());
+        server.client.get(CONVERSATION).refuses(500, &[cause]);
+        put(server.client, CONVERSATION, &conversation).refuses(500, &[cause]);
+        assert_eq!(server.client.get("/app/conversations").json().as_array().unwrap().len(), 1);
+        server.client.ask("/app/load", &json!({ "model": "granite" }));
+        ready(server.client, "granite");
+        assert_eq!([&file, &settings].map(|path| fs::read_to_string(path).unwrap()), [contents; 2]);
+    }
+}

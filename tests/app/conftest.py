@@ -1,0 +1,93 @@
+"""The web app in headless Chromium, against a hub on this machine."""
+
+import contextlib
+import os
+import threading
+from functools import partial
+from http.server import ThreadingHTTPServer
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from server import Server
+from verify import Hub
+
+# For something that must happen. It is no measure of speed.
+PATIENCE_MILLISECONDS = 90_000
+OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+class SlowHub(Hub):
+    """While the server's `is_open` is clear, all but the start of the weights only trickles."""
+
+    def send_part(self, file, start, length):
+        with contextlib.suppress(OSError):
+            for offset in range(start, start + length, 1000):
+                if file.name.endswith(".safetensors") and offset > 150_000:
+                    self.server.is_open.wait(0.1)
+                size = min(1000, start + length - offset)
+                super().send_part(file, offset, size)
+                self.server.sent_bytes += size
+
+
+@pytest.fixture
+def hub(endless, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SlowHub, endless)) as server:
+        server.is_open, server.sent_bytes = threading.Event(), 0
+        server.is_open.set()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("NO_PROXY", "*")
+        yield server
+        server.is_open.set()
+        server.shutdown()
+
+
+@pytest.fixture(scope="session")
+def browser(program):
+    expect.set_options(timeout=PATIENCE_MILLISECONDS)
+    path = program(os.environ.get("CHROMIUM", "chromium"))
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=[*OFFLINE, "--disable-gpu"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a server's page. The test fails if a script throws, or anything else is fetched."""
+    contexts, faults = [], []
+
+    def refuse(route):
+        faults.append(route.request.url)
+        route.abort()
+
+    def open_page(server, **options):
+        options = {"viewport": {"width": 1360, "height": 820}} | options
+        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
+        contexts.append(context)
+        context.set_default_timeout(PATIENCE_MILLISECONDS)
+        context.route(lambda url: not url.startswith((server.url + "/", "blob:")), refuse)
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error.message))
+        page.goto(server.url)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert faults == []
+
+
+@pytest.fixture
+def start(hub, tmp_path):
+    """Starts a server on the test's own home: the app, or `serve` with a model."""
+    with contextlib.ExitStack() as servers:
+        yield lambda model=None, *flags: servers.enter_context(
+            Server(model, tmp_path / "home", "--device=cpu", "--threads=1", *flags)
+        )
+
+
+@pytest.fixture
+def chat(start, visit, endless):
+    """The page of a server that has its model."""
+    page = visit(start(endless, "--context=1024"))
+    expect(page.get_by_text("What is on your mind?")).to_be_visible()
+    return page

@@ -1,0 +1,63 @@
+"""What a user does on the page."""
+
+import json
+
+from playwright.sync_api import expect
+
+
+def button(scope, name):
+    return scope.get_by_role("button", name=name, exact=True)
+
+
+def card(page, name):
+    return page.get_by_role("listitem", name=name, exact=True)
+
+
+def reply(page):
+    return page.get_by_role("article", name="Answer").last
+
+
+def say(page, text):
+    page.get_by_role("textbox", name="Message").fill(text)
+    expect(button(page.locator("#composer"), "Send")).to_be_enabled()
+    page.keyboard.press("Enter")
+
+
+def ask(page, text):
+    """Sends a message, and waits for the end of its answer."""
+    say(page, text)
+    expect(button(reply(page), "Regenerate")).to_be_visible()
+
+
+def set_up(page, **fields):
+    button(page, "Chat settings").click()
+    for name, value in fields.items():
+        page.locator(f"#settings [name={name}]").fill(str(value))
+    button(page, "Save").click()
+
+
+def script(page, *events):
+    """Has the model's next answer be these events, in which a string is text."""
+    events = [{"type": "text", "text": it} if isinstance(it, str) else it for it in events]
+    end = {"type": "end", "finish": "end", "tokens": 5, "seconds": 1}
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in [*events, end])
+    page.route("**/app/answer", lambda route: route.fulfill(body=body), times=1)
+
+
+def requests_of(page):
+    """A list that gathers the bodies of the requests for answers."""
+    bodies = []
+    page.on(
+        "request", lambda it: it.url.endswith("/app/answer") and bodies.append(it.post_data_json)
+    )
+    return bodies
+
+
+def wait_until_stored(page, text):
+    """Waits until the open conversation's file has this text."""
+    for _ in range(900):
+        path = page.url.replace("#chat/", "app/conversations/")
+        if path != page.url and text in page.request.get(path).text():
+            return
+        page.wait_for_timeout(100)
+    raise AssertionError(f"{text} was never stored")

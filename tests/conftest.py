@@ -1,0 +1,38 @@
+"""What the tests need from outside. Without it they skip, or with `SISKIN_TEST_ALL` they fail."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+
+def skip(reason):
+    (pytest.fail if os.environ.get("SISKIN_TEST_ALL") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def granite():
+    path = Path(os.environ.get("SISKIN_TEST_MODELS", "absent")) / "granite"
+    return path if path.exists() else skip("SISKIN_TEST_MODELS has no granite")
+
+
+@pytest.fixture(scope="session")
+def program():
+    return lambda name: shutil.which(name) or skip(f"{name} is not installed")
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    return Path(__file__).parent / "fixtures"
+
+
+@pytest.fixture(scope="session")
+def endless(fixtures, tmp_path_factory):
+    """A tiny model that never ends its turn, so that a test has time to stop it."""
+    folder = tmp_path_factory.mktemp("endless")
+    shutil.copytree(fixtures / "granite/hf", folder, dirs_exist_ok=True)
+    for name in ["config.json", "generation_config.json", "tokenizer_config.json"]:
+        lines = (folder / name).read_text().replace(": 8192", ": 131072").splitlines()
+        (folder / name).write_text("\n".join(line for line in lines if "eos_token" not in line))
+    return folder
