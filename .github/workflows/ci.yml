@@ -41,6 +41,12 @@ jobs:
         run: python scripts/release.py
       - name: Answer with a trained model
         run: target/release/siskin run granite "What is the capital of France?" --device cpu --max-tokens 12 </dev/null | grep Paris
+      - name: Serve it
+        run: |
+          target/release/siskin serve granite --device cpu &
+          curl --fail --retry 60 --retry-delay 2 --retry-connrefused http://127.0.0.1:8080/v1/completions \
+            --data '{"prompt": "The capital of France is", "max_tokens": 4}' | grep Paris
+          kill $!
       - uses: actions/upload-artifact@v4
         with:
           name: siskin-${{ matrix.system }}

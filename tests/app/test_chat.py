@@ -131,6 +131,35 @@ def test_a_full_context_forgets_the_oldest_turns_and_says_so(chat, fixtures):
     assert [len(it["messages"]) for it in requests] == [1, 3, 3, 3]
 
 
+def test_a_reload_in_the_middle_of_an_answer_keeps_it_as_stopped(start, visit, endless):
+    page = visit(start(endless))
+    say(page, "Hi")
+    expect(reply(page).locator(".markdown")).not_to_be_empty()
+    wait_until_stored(page, "Hi")
+    page.reload()
+    expect(reply(page)).to_contain_text("Stopped")
+
+
+def test_what_has_not_been_sent_is_kept_and_stays_in_its_chat(chat):
+    draft = chat.get_by_role("textbox", name="Message")
+    set_up(chat, max_tokens=3)
+    draft.fill("first")
+    chat.reload()
+    expect(draft).to_have_value("first")
+    ask(chat, "first")
+    expect(reply(chat)).to_contain_text("3 tokens")
+
+    draft.fill("second")
+    chat.get_by_role("link", name="New chat").click()
+    expect(draft).to_have_value("")
+    chat.get_by_role("link", name="first").click()
+    expect(draft).to_have_value("second")
+
+    say(chat, "語" * 1_100_000)
+    expect(chat.locator("#toast")).to_contain_text("A conversation holds 3 MiB")
+    assert len(draft.input_value()) == 1_100_000 and chat.get_by_role("article").count() == 2
+
+
 def test_two_tabs_on_one_conversation_lose_nothing(chat):
     set_up(chat, max_tokens=2)
     ask(chat, "shared")
@@ -142,6 +171,7 @@ def test_two_tabs_on_one_conversation_lose_nothing(chat):
         ask(page, text)
         wait_until_stored(page, text)
     wait_until_stored(chat, "from the first")
+    expect(other.get_by_text("both versions are kept")).to_be_visible()
     assert other.url != chat.url
 
     button(other, "Delete shared").first.focus()

@@ -120,6 +120,13 @@ def test_commands(chat, endless):
     assert terminal.child.wait() == 0
 
 
+def test_a_saved_conversation_goes_on_as_a_chat(chat, endless, fixtures):
+    file = next((fixtures / "app/1/conversations").iterdir())
+    terminal = chat(endless, *SHORT, f"--messages={file}")
+    terminal.type("Thanks.")
+    assert terminal.prompt_tokens()[0] == piped(endless, f"--messages={file}", "Thanks.")[1]
+
+
 def test_ctrl_c_stops_the_answer_and_not_the_program(chat, endless):
     terminal = chat(endless, "--context=131072", "--temperature=2", "--quiet")
     for _ in range(2):

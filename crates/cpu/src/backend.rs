@@ -125,6 +125,7 @@ impl Backend for Cpu {
         positions: Range<usize>,
         bytes: &[u8],
     ) -> Result<()> {
+        cache[layer].grow(positions.end)?;
         cache[layer].write(&self.machine.threads, positions, bytes);
         Ok(())
     }
@@ -165,6 +166,9 @@ impl Backend for Cpu {
         step: &Step,
         caches: &mut [Self::Cache],
     ) -> Result<()> {
+        for segment in &step.segments {
+            caches[segment.sequence][layer].grow(segment.position(segment.rows.end))?;
+        }
         let Self { spec, machine, scratch, counting, .. } = self;
         let (rows, width, mixer) = (step.rows(), spec.width, &spec.layers[layer].mixer);
         let Frame { norm, output, output_norm, branch_scale, .. } = mixer.frame();

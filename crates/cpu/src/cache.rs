@@ -12,6 +12,9 @@ use siskin_pager::Pages;
 use crate::threads::Threads;
 
 pub const TILE: usize = 64;
+/// Tiles are mapped this many at a time. Windows charges for a whole mapping, touched or not, and a
+/// long context for each of a server's seats comes to tens of GiB.
+const BLOCK: usize = 16;
 
 /// One layer of one sequence.
 pub enum LayerCache {
@@ -32,9 +35,17 @@ impl LayerCache {
 
     pub fn new(mixer: &Mixer, context: usize) -> Result<Self> {
         Ok(match mixer {
-            Mixer::Attention(attention) => Self::Attention(KeysAndValues::new(attention, context)?),
+            Mixer::Attention(attention) => Self::Attention(KeysAndValues::new(attention, context)),
             Mixer::Delta(_) => Self::Delta(Pages::new(Self::bytes(mixer, context))?),
         })
+    }
+
+    /// Makes it ready for the positions before `length`.
+    pub fn grow(&mut self, length: usize) -> Result<()> {
+        match self {
+            Self::Attention(cache) => cache.grow(length),
+            Self::Delta(_) => Ok(()),
+        }
     }
 
     pub fn read(&self, positions: Range<usize>, bytes: &mut [u8]) {
@@ -55,7 +66,7 @@ impl LayerCache {
 /// In f16, in tiles of positions. Each tile holds, for each head, its keys as `[size][TILE]` and
 /// its values as `[TILE][size]`, so that both products run along a vector's lanes.
 pub struct KeysAndValues {
-    pages: Pages,
+    blocks: Vec<Pages>,
     heads: Heads,
     /// A sliding layer wraps around after this many.
     tiles: usize,
@@ -72,9 +83,18 @@ impl KeysAndValues {
         Self::tiles(attention, length) * 2 * TILE * attention.shape.kv_width() * size_of::<f16>()
     }
 
-    pub fn new(attention: &Attention, context: usize) -> Result<Self> {
-        let pages = Pages::sparse(Self::bytes(attention, context))?;
-        Ok(Self { pages, heads: attention.shape, tiles: Self::tiles(attention, context) })
+    pub fn new(attention: &Attention, context: usize) -> Self {
+        Self { blocks: Vec::new(), heads: attention.shape, tiles: Self::tiles(attention, context) }
+    }
+
+    pub fn grow(&mut self, length: usize) -> Result<()> {
+        let tile_bytes = 2 * TILE * self.heads.kv_width() * size_of::<f16>();
+        // Attention prefetches the tile after the last.
+        let tiles = self.tiles.min(length.div_ceil(TILE) + 1);
+        for first in (BLOCK * self.blocks.len()..tiles).step_by(BLOCK) {
+            self.blocks.push(Pages::sparse(BLOCK.min(self.tiles - first) * tile_bytes)?);
+        }
+        Ok(())
     }
 
     fn read(&self, positions: Range<usize>, entries: &mut [f16]) {
@@ -113,8 +133,8 @@ impl KeysAndValues {
 
     /// Each head's part of the tile that holds a position.
     pub fn tile_mut(&mut self, position: usize) -> impl ExactSizeIterator<Item = HeadTile<'_>> {
-        let length = 2 * TILE * self.heads.kv_width();
-        let tile = &mut cast_slice_mut(&mut self.pages)[position / TILE % self.tiles * length..];
+        let (length, place) = (2 * TILE * self.heads.kv_width(), position / TILE % self.tiles);
+        let tile = &mut cast_slice_mut(&mut self.blocks[place / BLOCK])[place % BLOCK * length..];
         tile[..length].chunks_exact_mut(2 * TILE * self.heads.size).map(HeadTile)
     }
 }
@@ -134,10 +154,10 @@ impl<'a> HeadTiles<'a> {
     /// The keys and the values of the positions from `tile * TILE` on.
     #[inline]
     pub fn tile(self, tile: usize) -> (&'a [f16], &'a [f16]) {
-        let KeysAndValues { pages, heads, tiles } = self.cache;
-        let length = 2 * TILE * heads.size;
-        let start = (tile % tiles * heads.kv_heads + self.head) * length;
-        cast_slice(pages)[start..start + length].split_at(length / 2)
+        let KeysAndValues { blocks, heads, tiles } = self.cache;
+        let (length, place) = (2 * TILE * heads.size, tile % tiles);
+        let start = (place % BLOCK * heads.kv_heads + self.head) * length;
+        cast_slice(&blocks[place / BLOCK])[start..start + length].split_at(length / 2)
     }
 }
 

@@ -290,12 +290,12 @@ impl<B: Backend> Runner for Engine<B> {
         self.make_room(0)
     }
 
-    fn warm(&mut self) -> Result<()> {
+    fn warm(&mut self, goes_on: &dyn Fn() -> bool) -> Result<()> {
         let Forward { spec, experts, .. } = &mut self.forward;
         let evenly = (0..spec.most_experts()).flat_map(|expert| {
             spec.mixtures().filter_map(move |mixture| Some(mixture.units.get(expert)?.0))
         });
-        Ok(experts.fill(evenly)?)
+        Ok(experts.fill_while(evenly, goes_on)?)
     }
 
     fn statistics(&self) -> Statistics {

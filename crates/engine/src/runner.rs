@@ -100,8 +100,8 @@ pub trait Runner: Send {
     /// do without them. A GPU's slots give nothing back.
     fn set_aside(&mut self, bytes: u64) -> Result<()>;
 
-    /// Reads as many experts as there are slots for.
-    fn warm(&mut self) -> Result<()>;
+    /// Reads as many experts as there are slots for, unless `goes_on` ends that early.
+    fn warm(&mut self, goes_on: &dyn Fn() -> bool) -> Result<()>;
 
     fn statistics(&self) -> Statistics;
 

@@ -9,6 +9,8 @@ use crate::{Error, Readers, Result, Slot, Traffic};
 
 /// Reads that may be ahead of their use. More would only flush the cache during a prefill.
 const READ_AHEAD: usize = 32;
+/// The units of a fill between two chances to end it: about a quarter of a second of experts.
+const FILL_STRIDE: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 struct Unit {
@@ -201,7 +203,19 @@ impl<S: Slot> Pool<S> {
 
     /// Loads the first of these units, as many as there are slots. Empty slots fill in order.
     pub fn fill(&mut self, units: impl IntoIterator<Item = usize>) -> Result<()> {
-        self.read_all(units.into_iter().take(self.active.max(self.backing.len())))
+        self.fill_while(units, &|| true)
+    }
+
+    /// The same, but it asks now and then whether to go on.
+    pub fn fill_while(
+        &mut self,
+        units: impl IntoIterator<Item = usize>,
+        goes_on: &dyn Fn() -> bool,
+    ) -> Result<()> {
+        self.request(units.into_iter().take(self.active.max(self.backing.len())));
+        let count = self.request.len();
+        let mut starts = (0..count).step_by(FILL_STRIDE).take_while(|_| goes_on());
+        starts.try_for_each(|start| self.consume(start..count.min(start + FILL_STRIDE), |_| Ok(())))
     }
 
     /// Reads these distinct units with the queue kept full, and returns the bytes a second of the
@@ -214,16 +228,12 @@ impl<S: Slot> Pool<S> {
         let mut best = 0.0;
         for part in units.chunks(units.len().div_ceil(4)) {
             let (start, before) = (Instant::now(), self.traffic);
-            self.read_all(part.iter().copied())?;
+            self.request(part.iter().copied());
+            self.consume(0..part.len(), |_| Ok::<_, Error>(()))?;
             let bytes = (self.traffic - before).read_bytes as f64;
             best = f64::max(best, bytes / start.elapsed().as_secs_f64());
         }
         Ok(best)
-    }
-
-    fn read_all(&mut self, units: impl Iterator<Item = usize>) -> Result<()> {
-        self.request(units);
-        self.consume(0..self.request.len(), |_| Ok(()))
     }
 
     fn claim(&mut self, units: impl IntoIterator<Item = usize>) {

@@ -108,7 +108,7 @@ impl Model {
             let mut draw = self.random_tokens(1);
             self.feed_prompt(&draw(prompt_tokens.min(WARMING[0])))?;
             self.feed_singly(&draw(gen_tokens.min(WARMING[1])))?;
-            self.runner().warm().map_err(Internal::public)?;
+            self.runner().warm(&|| true).map_err(Internal::public)?;
         }
         let mut draw = self.random_tokens(0);
         let before = self.runner().statistics();

@@ -1,4 +1,5 @@
 use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind::PermissionDenied;
 use std::path::{Path, PathBuf};
 
 use crate::install::{install, repair};
@@ -266,5 +267,13 @@ fn check_same(
 
 fn relocate(from: &Path, to: &Path) -> std::io::Result<()> {
     to.parent().map_or(Ok(()), fs::create_dir_all)?;
+    // Windows moves no folder in which a file is open, and a virus scanner opens each new one.
+    let retries = if cfg!(windows) { 100 } else { 0 };
+    for _ in 0..retries {
+        match fs::rename(from, to) {
+            Err(error) if error.kind() == PermissionDenied => std::thread::sleep(TICK),
+            outcome => return outcome,
+        }
+    }
     fs::rename(from, to)
 }

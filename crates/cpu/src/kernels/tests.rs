@@ -127,7 +127,8 @@ fn attention_matches_a_plain_softmax_however_it_is_split() {
             output_norm: None,
             branch_scale: 1.0,
         };
-        let mut cache = KeysAndValues::new(&attention, length).unwrap();
+        let mut cache = KeysAndValues::new(&attention, length);
+        cache.grow(length).unwrap();
         let rounded =
             |seed| Vec::from_iter(noise(seed, size).into_iter().map(|x| f16::from_f32(x).to_f32()));
         let pairs: Vec<_> =

@@ -21,6 +21,7 @@ const FILES: &[(&str, &str)] = &files!(
     "icon.svg"
     "css/base.css" "css/chat.css" "css/engine.css" "css/layout.css" "css/models.css"
     "js/answer.js" "js/api.js" "js/budget.js" "js/card.js" "js/chat.js" "js/chat-settings.js"
+    "js/composer.js"
     "js/conversations.js" "js/dom.js" "js/empty.js" "js/engine.js" "js/format.js" "js/live.js"
     "js/main.js" "js/map.js" "js/markdown.js" "js/messages.js" "js/models.js" "js/planner.js"
     "js/shell.js" "js/sidebar.js"

@@ -16,6 +16,9 @@ const SAVE_MILLISECONDS = 3000;
  */
 export const answers = new Map();
 
+// Leaving the page breaks the stream before any later event, and that is no error to store.
+addEventListener("beforeunload", () => answers.forEach((answer) => answer.stop()));
+
 export class Answer {
   /**
    * Once the request has its turn, and until its first token.

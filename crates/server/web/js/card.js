@@ -1,6 +1,17 @@
 // One model in the list: what it is, whether it fits, and what can be done with it.
 
-import { confirmDeletion, hint, icon, make, problem, redraw, spinner, tool, write } from "./dom.js";
+import {
+  confirmDeletion,
+  fill,
+  hint,
+  icon,
+  make,
+  problem,
+  redraw,
+  spinner,
+  tool,
+  write,
+} from "./dom.js";
 import { fileSize, memorySize, sentence, timeLeft } from "./format.js";
 import { command, isDownloading, isInstalled, server } from "./live.js";
 import { openPlanner } from "./planner.js";
@@ -127,7 +138,12 @@ function actionsOf(model, phase, isSuggested) {
     make("button", { className, onclick: () => command(what, name) }, ...label);
   const discard = tool("trash", "Delete", async () => {
     const text = "Its files are removed from the disk. Your conversations stay.";
-    if (await confirmDeletion(`Delete ${name}?`, text)) await command("remove", name);
+    if (!(await confirmDeletion(`Delete ${name}?`, text))) return;
+    // It may have to wait for the model to unload, or for a silent hub.
+    fill(Object.assign(discard, { disabled: true }), spinner());
+    await command("remove", name).finally(() => {
+      fill(Object.assign(discard, { disabled: false }), icon("trash"));
+    });
   });
 
   if (isDownloading(model)) return [button("pause", "", icon("pause"), "Pause"), discard];

@@ -2,16 +2,16 @@
 
 import { Answer, answers } from "./answer.js";
 import { editSettings } from "./chat-settings.js";
-import { conversations, create, download, list, read, save } from "./conversations.js";
-import { announce, arrange, ask, find, hasKeyboard, hint, redraw } from "./dom.js";
+import { drawComposer, focusComposer, startComposer } from "./composer.js";
+import { checkRoom, conversations, create, download, read, setUp } from "./conversations.js";
+import { announce, arrange, ask, find, hint, redraw } from "./dom.js";
 import { emptyChat, unreadableChat, unreadyNotice } from "./empty.js";
 import { server, watch } from "./live.js";
-import { Question, Reply, sends } from "./messages.js";
+import { Question, Reply } from "./messages.js";
 
 /** @import { Conversation, Message } from "./conversations.js" */
 
 const [scroller, log, empty] = [find("#scroller"), find("#messages"), find("#empty")];
-const draft = find("#draft", HTMLTextAreaElement);
 const divider = hint("The context is full, so the model no longer sees the messages above.");
 divider.classList.add("divider");
 
@@ -27,15 +27,12 @@ let follows = true;
 const canSend = () =>
   current !== undefined && !answers.has(current) && server.live.phase === "ready";
 
-/** @param {string} [id] Without one, a new conversation with the latest one's settings. */
+/** @param {string} [id] Without one, a new conversation. */
 export async function openChat(id) {
   const opening = ++openings;
-  const latest = async () => (await read((await list())[0].id)).settings;
   const running = [...answers.keys()].find((conversation) => conversation.id === id);
   try {
-    const opened = id
-      ? (running ?? (await read(id)))
-      : create(await latest().catch(() => undefined));
+    const opened = id ? (running ?? (await read(id))) : await create();
     if (opening !== openings) return;
     current = opened;
   } catch (error) {
@@ -45,7 +42,7 @@ export async function openChat(id) {
   }
   follows = true;
   draw();
-  if (!find("#chat").hidden && hasKeyboard()) draft.focus();
+  focusComposer();
 }
 
 /**
@@ -55,13 +52,14 @@ export async function openChat(id) {
  */
 async function continueFrom(kept, text) {
   if (!current || !canSend()) return;
+  checkRoom(current.messages.slice(0, kept), text ?? "");
   current.messages.length = kept;
   if (kept < (current.forgotten?.count ?? 0)) delete current.forgotten;
   if (text) current.messages.push({ role: "user", content: text });
   const answer = new Answer(current);
   follows = true;
   draw();
-  if (hasKeyboard()) draft.focus();
+  focusComposer();
   await answer.run(draw);
   announce(answer.message.error ?? answer.message.content);
 }
@@ -98,9 +96,8 @@ function draw() {
   empty.hidden = messages.length > 0;
   if (current) redraw(empty, state, () => emptyChat(live, say));
   redraw(find("#unready"), state, () => [messages.length > 0 && unreadyNotice(live)]);
-  find("#send", HTMLButtonElement).disabled = !canSend() || !draft.value.trim();
-  find("#send").hidden = answer !== undefined;
-  find("#stop").hidden = answer === undefined;
+  const draft = current && (messages.length > 0 ? current.id : "new");
+  drawComposer(draft, { isReady: canSend(), isAnswering: answer !== undefined });
   find("#export-open").hidden = find("#chat").hidden || messages.length === 0;
   find("#settings-open").hidden = find("#chat").hidden || !current;
 }
@@ -109,19 +106,13 @@ function stop() {
   if (current) answers.get(current)?.stop();
 }
 
-function fitDraft() {
-  draft.style.height = "auto";
-  draft.style.height = `${draft.scrollHeight}px`;
+/** Takes up what another tab has added. */
+async function catchUp() {
+  const shown = current;
+  const stored = shown?.revision ? await read(shown.id).catch(() => undefined) : undefined;
+  if (!shown || shown !== current || answers.has(shown)) return;
+  if (stored && stored.revision > shown.revision) current = stored;
   draw();
-}
-
-/** @param {Event} event */
-function submit(event) {
-  event.preventDefault();
-  if (!canSend() || !draft.value.trim()) return;
-  say(draft.value);
-  draft.value = "";
-  fitDraft();
 }
 
 function followTheEnd() {
@@ -140,20 +131,12 @@ function followTheEnd() {
 export function startChat() {
   watch(draw);
   followTheEnd();
-  draft.oninput = fitDraft;
-  draft.onkeydown = (event) => {
-    if (sends(event)) submit(event);
-    if (event.key === "Escape") stop();
-  };
-  find("#composer").onsubmit = submit;
-  find("#stop").onclick = () => {
-    stop();
-    draft.focus();
-  };
+  startComposer((text) => checkRoom(current?.messages ?? [], text), say, stop);
+  addEventListener("focus", catchUp);
   find("#settings-open").onclick = async () => {
     const conversation = current;
     const settings = conversation && (await editSettings(conversation.settings));
-    if (settings) await save(Object.assign(conversation, { settings }));
+    if (settings) await setUp(conversation, settings);
   };
   find("#export-open").onclick = async () => {
     const format = await ask(find("#export", HTMLDialogElement));

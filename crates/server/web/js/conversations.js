@@ -2,6 +2,7 @@
 
 import { Refusal, call } from "./api.js";
 import { make } from "./dom.js";
+import { report } from "./shell.js";
 
 /**
  * @typedef {object} Message
@@ -30,6 +31,10 @@ import { make } from "./dom.js";
  * @typedef {{id: string, title: string, updated: number}} Heading
  */
 
+const UNSENT_SETTINGS = "siskin.1.settings";
+/** The server takes 4 MiB, which leaves room for an answer. */
+const MAX_BYTES = 3 * 2 ** 20;
+
 /** Fires `change` when the list may have changed. */
 export const conversations = new EventTarget();
 
@@ -56,12 +61,37 @@ export async function read(id) {
 }
 
 /**
- * An empty conversation, which is stored only once it has a message.
- * @param {Settings} [settings]
- * @returns {Conversation}
+ * An empty conversation, which is stored only once it has a message. It has the settings that were
+ * last made for such a one, or else those of the latest.
+ * @returns {Promise<Conversation>}
  */
-export function create(settings = { system: "", sampling: {} }) {
+export async function create() {
+  const latest = async () => (await read((await list())[0].id)).settings;
+  const settings =
+    JSON.parse(sessionStorage.getItem(UNSENT_SETTINGS) ?? "null") ??
+    (await latest().catch(() => ({ system: "", sampling: {} })));
   return { id: newId(), title: "", revision: 0, settings, messages: [] };
+}
+
+/**
+ * @param {Conversation} conversation
+ * @param {Settings} settings
+ */
+export async function setUp(conversation, settings) {
+  conversation.settings = settings;
+  await save(conversation);
+  if (conversation.messages.length > 0) return;
+  sessionStorage.setItem(UNSENT_SETTINGS, JSON.stringify(settings));
+}
+
+/**
+ * Throws if a conversation could not be stored with another message and its answer.
+ * @param {Message[]} messages
+ * @param {string} text
+ */
+export function checkRoom(messages, text) {
+  if (new Blob([JSON.stringify([messages, text])]).size <= MAX_BYTES) return;
+  throw new Error("A conversation holds 3 MiB. Shorten the message, or begin a new chat.");
 }
 
 /**
@@ -87,10 +117,12 @@ export function save(conversation) {
     if (conversation.messages.length === 0 || removed.has(conversation.id)) return;
     const opening = conversation.messages[0].content.trim().slice(0, 200);
     conversation.title = [...opening.replace(/\s+/g, " ")].slice(0, 80).join("");
-    await put().catch((error) => {
+    if (conversation.revision === 0) sessionStorage.removeItem(UNSENT_SETTINGS);
+    await put().catch(async (error) => {
       if (!(error instanceof Refusal && error.status === 409)) throw error;
       Object.assign(conversation, { id: newId(), revision: 0 });
-      return put();
+      await put();
+      report("This conversation was changed in another tab, so both versions are kept.");
     });
   });
 }

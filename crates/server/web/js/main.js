@@ -33,7 +33,8 @@ function lead() {
     if (!location.hash) history.replaceState(null, "", live.phase === "idle" ? "#models" : "#new");
     route();
   } else if (model && model !== lastModel && location.hash === "#models") {
-    location.hash = lastChat;
+    const isListed = [...find("#sidebar").querySelectorAll("a")].some((it) => it.hash === lastChat);
+    location.hash = isListed ? lastChat : "#new";
   }
   lastModel = model;
 }
@@ -45,7 +46,7 @@ addEventListener("hashchange", ({ oldURL }) => {
 });
 // A link to the view that is already shown changes no address.
 find("#sidebar").onclick = ({ target }) => {
-  if (target instanceof Element && target.closest("a")) closeDrawers();
+  if (target instanceof Element && target.closest("a")?.hash === location.hash) route();
 };
 watch(lead);
 startShell();

@@ -1,17 +1,7 @@
 // One message of a conversation, as it is shown.
 
-import {
-  copier,
-  fill,
-  hasKeyboard,
-  hint,
-  make,
-  problem,
-  redraw,
-  spinner,
-  tool,
-  write,
-} from "./dom.js";
+import { sends } from "./composer.js";
+import { copier, fill, hint, make, problem, redraw, spinner, tool, write } from "./dom.js";
 import { count, rate, timeLeft } from "./format.js";
 import { server } from "./live.js";
 import { Markdown } from "./markdown.js";
@@ -26,13 +16,6 @@ import { openPlanner } from "./planner.js";
  * @property {boolean} isLast
  * @property {Answer} [answer] If it is writing this message.
  */
-
-/**
- * Whether a key in a text field sends it. Enter may also be choosing a character in an input method.
- * @param {KeyboardEvent} event
- */
-export const sends = ({ key, shiftKey, isComposing }) =>
-  key === "Enter" && !shiftKey && !isComposing && hasKeyboard();
 
 export class Question {
   element = make("article", { className: "message user", ariaLabel: "You" });

@@ -93,7 +93,7 @@ function resetControls({ choice }) {
   gpuMemory.reset(choice.gpu_memory_bytes, 128 * 1024 * MEBIBYTE);
   const lengths = [...new Set([...CONTEXTS, choice.context ?? CONTEXTS[0]])].sort((a, b) => a - b);
   const automatic = () => new Option("Automatic", "");
-  fill(context, automatic(), ...lengths.map((it) => new Option(`${count(it)} tokens`, String(it))));
+  fill(context, automatic(), ...lengths.map((it) => new Option(count(it), String(it))));
   const devices = [...new Set(["cpu", "gpu", choice.device ?? "cpu"])];
   fill(device, automatic(), ...devices.map((it) => new Option(it.toUpperCase(), it)));
   context.value = String(choice.context ?? "");

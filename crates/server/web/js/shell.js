@@ -55,7 +55,7 @@ function setTheme(theme) {
 let toastTimer = 0;
 
 /** @param {unknown} error */
-function report(error) {
+export function report(error) {
   const toast = find("#toast");
   const close = () => (toast.hidden = true);
   fill(toast, icon("alert"), make("span", {}, sentence(error)), tool("close", "Dismiss", close));

@@ -181,7 +181,7 @@ impl App {
             if let Ok(selection) = app.select(&installed.name, None)
                 && app.host.offer(selection.clone())
             {
-                app.note(&selection, None);
+                lock(&app.previews).make_way_for_drivers(&app.host, &selection);
             }
         });
         Ok(json!({ "model": name }))
@@ -215,20 +215,21 @@ impl App {
 
     fn load(&self, Command { model, choice }: Command) -> Result<Value> {
         let selection = self.select(&model, choice.clone())?;
+        choice.into_iter().for_each(|choice| lock(&self.preferences).choose(&model, choice));
         self.host.wish(Wish::Load(selection.clone()));
-        self.note(&selection, choice);
+        lock(&self.previews).make_way_for_drivers(&self.host, &selection);
         Ok(Value::Null)
     }
 
     fn unload(&self) -> Value {
         self.host.wish(Wish::Unload);
-        lock(&self.preferences).remember(None, None);
+        lock(&self.preferences).remember(None);
         Value::Null
     }
 
-    fn note(&self, selection: &Selection, choice: Option<Choice>) {
-        lock(&self.preferences).remember(Some(&selection.name), choice);
-        lock(&self.previews).make_way_for_drivers(&self.host, selection);
+    /// Only once it has loaded, so that one that crashes is not tried at every start.
+    pub fn remember(&self, loaded: &Selection) {
+        lock(&self.preferences).remember(Some(&loaded.name));
     }
 
     fn select(&self, name: &str, choice: Option<Choice>) -> Result<Selection> {

@@ -54,7 +54,7 @@ impl Stage {
     }
 
     fn has_turn(self) -> bool {
-        self.has_thread() && self != Self::Queued
+        self.has_thread() && !matches!(self, Self::Queued | Self::Pausing)
     }
 }
 

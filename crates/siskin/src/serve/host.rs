@@ -141,30 +141,38 @@ impl Host {
         self.changed.notify_all();
     }
 
-    /// Answers and changes models until the wish to stop.
-    pub fn work(&self, mut running: Option<Running>) -> Result<()> {
+    /// Answers and changes models until the wish to stop, or a failure that is no request's own.
+    pub fn work(&self, mut running: Option<Running>, on_ready: impl Fn(&Selection)) -> Result<()> {
         loop {
             let ended = running.take().map_or(Ok(()), |Running { mut scheduler, desk, .. }| {
                 desk.work(&mut scheduler).map_err(Internal::public)
             });
             self.station.close();
             let mut state = lock(&self.state);
-            if let Phase::Ready(selection, _) = state.phase.clone() {
-                state.phase =
-                    ended.clone().map_or_else(|it| Phase::Failed(selection, it), |()| Phase::Idle);
-                state.memory = Memory::detect();
+            match (ended, &state.wish) {
+                (Err(error), None | Some(Wish::Stop)) => return Err(error),
+                (Err(error), _) => (self.station.log)(&format!("warning: {error}")),
+                (Ok(()), _) => {}
+            }
+            if let Phase::Ready(..) = state.phase {
+                (state.phase, state.memory) = (Phase::Idle, Memory::detect());
             }
             self.changed.notify_all();
             let waited = self.changed.wait_while(state, |state| state.wish.is_none());
             let mut state = waited.unwrap_or_else(PoisonError::into_inner);
             if matches!(state.wish, Some(Wish::Stop)) {
-                return ended;
+                return Ok(());
             }
             (state.phase, state.wish) = (state.outlook(), None);
             let Phase::Loading(selection) = state.phase.clone() else { continue };
             drop(state);
             match self.load(selection.clone()) {
-                Ok(loaded) => running = Some(loaded),
+                Ok(loaded) => {
+                    running = Some(loaded);
+                    if let Phase::Ready(..) = self.phase() {
+                        on_ready(&selection);
+                    }
+                }
                 Err(error) => {
                     (self.station.log)(&format!("cannot load {}: {error}", selection.name));
                     lock(&self.state).phase = Phase::Failed(selection, error);
@@ -181,7 +189,8 @@ impl Host {
             load_shared(path, options, prompt_cache.clone(), log)?;
         served.thinking = *think;
         scheduler.set_aside(self.station.aside_bytes()).map_err(Internal::public)?;
-        scheduler.runner_mut().warm().map_err(Internal::public)?;
+        let is_wanted = || lock(&self.state).wish.is_none();
+        scheduler.runner_mut().warm(&is_wanted).map_err(Internal::public)?;
 
         let (name, text, capacity) =
             (served.name.clone(), &served.preparer.text, plan.parallel + queue);

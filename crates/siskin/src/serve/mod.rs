@@ -13,7 +13,7 @@ use std::time::Duration;
 use siskin_server::{Access, Settings, Station};
 
 use self::app::App;
-use self::host::{Host, Selection, Wish};
+use self::host::{Host, Running, Selection, Wish};
 pub(crate) use self::shared::load_shared;
 use crate::{Error, ErrorKind, LoadOptions, Result, Store};
 
@@ -147,10 +147,7 @@ impl Server {
         };
         let running = host.load(first)?;
         let greeting = format!("Serving {} at http://{}/v1", running.name, self.address);
-        self.serve(&host, app, || {
-            (host.station.log)(&greeting);
-            host.work(Some(running))
-        })
+        self.serve(&host, app, Some(running), &greeting)
     }
 
     /// Serves the web app at once, and loads this model meanwhile, or else the one that the app had
@@ -166,10 +163,7 @@ impl Server {
         let app = App::new(self.options.store.clone().map_or_else(Store::open, Ok)?, &host, load);
         app.resume(model);
         let greeting = format!("Siskin is at {}. Ctrl-C ends it.", self.page());
-        self.serve(&host, Some(app), || {
-            (host.station.log)(&greeting);
-            host.work(None)
-        })
+        self.serve(&host, Some(app), None, &greeting)
     }
 
     /// The web app's address, for a browser on this machine.
@@ -184,7 +178,8 @@ impl Server {
         self,
         host: &Arc<Host>,
         app: Option<Arc<App>>,
-        work: impl FnOnce() -> Result<()>,
+        running: Option<Running>,
+        greeting: &str,
     ) -> Result<()> {
         let ServeOptions {
             host: name, api_key: key, allowed_hosts, allowed_origins: origins, ..
@@ -196,6 +191,10 @@ impl Server {
         let stop = async move {
             siskin_server::signal().await;
             stopping.wish(Wish::Stop);
+        };
+        let work = || {
+            (host.station.log)(greeting);
+            host.work(running, |loaded| app.iter().for_each(|app| app.remember(loaded)))
         };
         let ended = siskin_server::Server::new(self.listener, settings).run(
             host.station.clone(),

@@ -73,10 +73,13 @@ impl Preferences {
         Ok(LoadOptions { memory, gpu_memory, context, device, ..self.flags.clone() })
     }
 
-    /// Notes what was loaded, or with none that the next run should load nothing.
-    pub fn remember(&mut self, model: Option<&str>, choice: Option<Choice>) {
-        let chosen = model.map(String::from).zip(choice);
-        self.chosen.extend(chosen.clone());
+    pub fn choose(&mut self, model: &str, choice: Choice) {
+        self.chosen.insert(model.into(), choice);
+    }
+
+    /// Stores what has been loaded and how, or with none that the next run should load nothing.
+    pub fn remember(&self, model: Option<&str>) {
+        let chosen = model.and_then(|model| Some((model.into(), self.chosen.get(model)?.clone())));
         // A file that cannot be read is left as it is.
         let Some(mut contents) = self.read() else { return };
         contents.last_model = model.map(String::from);

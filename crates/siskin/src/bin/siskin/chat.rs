@@ -19,7 +19,7 @@ const HELP: &str = "\
 /help          Show this
 /bye           Leave, as Ctrl-D does
 
-Enter sends, and Alt-Enter or Ctrl-J begins a new line. A paste keeps its lines.
+Enter sends, and Ctrl-J begins a new line. A paste keeps its lines.
 Up recalls earlier messages, and Ctrl-R searches them. One that begins with a space is not kept.
 Ctrl-C stops an answer.";
 const HISTORY_LINES: usize = 1000;
@@ -79,6 +79,11 @@ fn editor() -> Result<DefaultEditor> {
     let mut editor = DefaultEditor::with_config(config.build())?;
     editor.bind_sequence(KeyEvent(KeyCode::Enter, Modifiers::ALT), Cmd::Newline);
     editor.bind_sequence(KeyEvent::ctrl('J'), Cmd::Newline);
+    #[cfg(windows)]
+    editor.bind_sequence(
+        KeyEvent(KeyCode::Enter, Modifiers::NONE),
+        rustyline::EventHandler::Conditional(Box::new(crate::windows::PastedEnter)),
+    );
     Ok(editor)
 }
 

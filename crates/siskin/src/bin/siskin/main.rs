@@ -10,6 +10,9 @@ mod progress;
 mod reports;
 mod run;
 mod serve;
+#[cfg(windows)]
+#[allow(unsafe_code)]
+mod windows;
 
 use std::io;
 use std::process::ExitCode;
@@ -37,8 +40,16 @@ fn main() -> ExitCode {
     run()
 }
 
+fn command() -> Command {
+    #[cfg(windows)]
+    if windows::was_clicked() {
+        return Command::parse_from(["siskin", "app"]);
+    }
+    Command::parse()
+}
+
 fn run() -> ExitCode {
-    let outcome = match Command::parse() {
+    let outcome = match command() {
         Command::App(arguments) => serve::app(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::Serve(arguments) => serve::serve(arguments),

@@ -27,9 +27,15 @@ pub fn run(arguments: Run) -> Result {
         (Some(piped), Some(prompt)) => Some(format!("{piped}\n\n{prompt}")),
         (piped, prompt) => piped.or(prompt),
     };
-    let chats = prompt.is_none() && file.is_none();
+    // A saved conversation that ends with an answer goes on as a chat.
+    let is_answered = messages.last().is_some_and(|last| last.role == "assistant");
+    let chats = prompt.is_none() && (file.is_none() || is_answered);
     if prompt.as_deref() == Some("") || chats && (raw || !io::stdin().is_terminal()) {
-        return Err("there is no prompt. Give one as an argument, or pipe it in.".into());
+        return Err(match file {
+            Some(_) => "the messages end with an answer. Give the next one as an argument.",
+            None => "there is no prompt. Give one as an argument, or pipe it in.",
+        }
+        .into());
     }
 
     let mut loading = load.options();

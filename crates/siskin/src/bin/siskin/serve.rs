@@ -1,6 +1,9 @@
 //! `app`, `serve` and `batch`.
 
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use siskin::{
     Batch, BatchOptions, BatchProgress, ErrorKind, PromptCache, ServeOptions, Server, Store,
@@ -9,22 +12,50 @@ use siskin::{
 use crate::arguments::{self, App, CachePlace, Serve, Serving};
 use crate::{Result, models, note};
 
+const PATIENCE: Duration = Duration::from_secs(3);
+
 pub fn app(App { model, no_browser, serving, load }: App) -> Result {
     let (mut options, mut load) = (serve_options(&serving)?, load.options());
     load.parallel = serving.parallel;
-    let server = match Server::bind(&options) {
-        // Nobody has to know the port of a page that opens by itself.
-        Err(error) if error.kind() == ErrorKind::Io && serving.port.is_none() => {
-            options.port = 0;
-            Server::bind(&options)?
+    let open = |page: &str| {
+        if !no_browser && open::that_detached(page).is_err() {
+            note(format_args!("No browser would open. Open {page} in one."));
         }
+    };
+    let server = match Server::bind(&options) {
+        Err(error) if error.kind() == ErrorKind::Io => match running_at(&options) {
+            // A second one would take its memory a second time.
+            Ok(Some(page)) => {
+                note(format_args!(
+                    "Siskin is already at {page}. To start another, give it its own --port."
+                ));
+                open(&page);
+                return Ok(());
+            }
+            // Nobody has to know the port of a page that opens by itself.
+            _ if serving.port.is_none() => {
+                options.port = 0;
+                Server::bind(&options)?
+            }
+            _ => return Err(error.into()),
+        },
         bound => bound?,
     };
     let model = model.map(|model| models::find(&model, false)).transpose()?;
-    if !no_browser && open::that_detached(server.page()).is_err() {
-        note("No browser would open. Open the address below in one.");
-    }
+    open(&server.page());
     Ok(server.run_app(model.as_deref(), &load, |line| note(line))?)
+}
+
+/// The page of the Siskin that has this port on this machine, if it is one.
+fn running_at(options: &ServeOptions) -> io::Result<Option<String>> {
+    let address = SocketAddr::from((Ipv4Addr::LOCALHOST, options.port));
+    let mut stream = TcpStream::connect_timeout(&address, PATIENCE)?;
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.write_all(format!("GET / HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
+    let mut lines = BufReader::new(stream.take(4096)).lines().map_while(io::Result::ok);
+    Ok(lines
+        .any(|line| line.trim() == "<title>Siskin</title>")
+        .then(|| format!("http://{address}/")))
 }
 
 pub fn serve(Serve { load, serving }: Serve) -> Result {

@@ -91,6 +91,16 @@ fn with_a_key_only_the_page_itself_is_open() {
 }
 
 #[test]
+fn a_second_app_leads_to_the_first() {
+    let siskin = Siskin::new();
+    let first = app(&siskin, &[]);
+    let port = format!("--port={}", first.client.0.port());
+    let second = siskin.run_with_input(&["app", "--no-browser", &port], b"");
+    let page = format!("already at http://{}/", first.client.0);
+    assert!(second.code == Some(0) && second.stderr.contains(&page), "{second:?}");
+}
+
+#[test]
 fn the_page_can_name_no_path() {
     let siskin = Siskin::new();
     let server = app(&siskin, &[]);
@@ -153,6 +163,8 @@ fn a_choice_is_planned_as_it_loads_and_outlasts_a_restart_but_not_a_flag() {
         (planned.clone(), &777.into())
     );
 
+    // It is stored before the first request is served.
+    server.client.ask(CHAT, &hello(CHAT, json!({ "max_tokens": 1 })));
     assert_eq!(ready(app(&siskin, &[]).client, "granite"), planned);
     let flagged = ready(app(&siskin, &["--context=500"]).client, "granite");
     assert_eq!([&flagged["context"], &flagged["budget_bytes"]], [500, 300 << 20]);
@@ -192,6 +204,7 @@ fn files_that_are_newer_damaged_or_changed_are_never_overwritten() {
         assert_eq!(server.client.get("/app/conversations").json().as_array().unwrap().len(), 1);
         server.client.ask("/app/load", &json!({ "model": "granite" }));
         ready(server.client, "granite");
+        server.client.ask(CHAT, &hello(CHAT, json!({ "max_tokens": 1 })));
         assert_eq!([&file, &settings].map(|path| fs::read_to_string(path).unwrap()), [contents; 2]);
     }
 }
