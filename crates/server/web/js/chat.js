@@ -3,7 +3,7 @@
 import { Answer, answers } from "./answer.js";
 import { editSettings } from "./chat-settings.js";
 import { drawComposer, focusComposer, startComposer } from "./composer.js";
-import { checkRoom, conversations, create, download, read, setUp } from "./conversations.js";
+import { hasRoom, conversations, create, download, read, setUp } from "./conversations.js";
 import { announce, arrange, ask, find, hint, redraw } from "./dom.js";
 import { emptyChat, unreadableChat, unreadyNotice } from "./empty.js";
 import { server, watch } from "./live.js";
@@ -51,8 +51,7 @@ export async function openChat(id) {
  * @param {string} [text]
  */
 async function continueFrom(kept, text) {
-  if (!current || !canSend()) return;
-  checkRoom(current.messages.slice(0, kept), text ?? "");
+  if (!current || !canSend() || !hasRoom(current.messages.slice(0, kept), text ?? "")) return;
   current.messages.length = kept;
   if (kept < (current.forgotten?.count ?? 0)) delete current.forgotten;
   if (text) current.messages.push({ role: "user", content: text });
@@ -131,7 +130,7 @@ function followTheEnd() {
 export function startChat() {
   watch(draw);
   followTheEnd();
-  startComposer((text) => checkRoom(current?.messages ?? [], text), say, stop);
+  startComposer((text) => hasRoom(current?.messages ?? [], text), say, stop);
   addEventListener("focus", catchUp);
   find("#settings-open").onclick = async () => {
     const conversation = current;

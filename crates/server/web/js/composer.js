@@ -47,17 +47,16 @@ export function drawComposer(name, { isReady, isAnswering }) {
 }
 
 /**
- * @param {(text: string) => void} check Throws if the text cannot be sent.
+ * @param {(text: string) => boolean} accepts
  * @param {(text: string) => void} send
  * @param {() => void} stop
  */
-export function startComposer(check, send, stop) {
+export function startComposer(accepts, send, stop) {
   /** @param {Event} event */
-  async function submit(event) {
+  function submit(event) {
     event.preventDefault();
     const text = field.value;
-    if (!canSend || !text.trim()) return;
-    check(text);
+    if (!canSend || !text.trim() || !accepts(text)) return;
     field.value = "";
     changed();
     send(text);

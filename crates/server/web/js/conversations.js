@@ -85,13 +85,14 @@ export async function setUp(conversation, settings) {
 }
 
 /**
- * Throws if a conversation could not be stored with another message and its answer.
+ * Whether a conversation could be stored with another message and its answer. If not, it says so.
  * @param {Message[]} messages
  * @param {string} text
  */
-export function checkRoom(messages, text) {
-  if (new Blob([JSON.stringify([messages, text])]).size <= MAX_BYTES) return;
-  throw new Error("A conversation holds 3 MiB. Shorten the message, or begin a new chat.");
+export function hasRoom(messages, text) {
+  if (new Blob([JSON.stringify([messages, text])]).size <= MAX_BYTES) return true;
+  report("A conversation holds 3 MiB. Shorten the message, or begin a new chat.");
+  return false;
 }
 
 /**

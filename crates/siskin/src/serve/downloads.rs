@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use serde::Serialize;
 use siskin_server::Station;
 
+use super::heap::tidily;
 use super::lock;
 use crate::{ErrorKind, InstalledModel, PullOptions, PullProgress, PullStage, Store};
 
@@ -112,7 +113,8 @@ impl Downloads {
     fn pull(&self, name: &str, source: &str, when_installed: impl FnOnce(&InstalledModel)) {
         let outcome = self.await_turn(name).then(|| {
             let _aside = self.station.set_aside(PULL_BYTES);
-            self.store.pull(source, &PullOptions::default(), |progress| self.report(name, progress))
+            let report = |progress| self.report(name, progress);
+            tidily(|| self.store.pull(source, &PullOptions::default(), report))
         });
         if let Some(Ok(installed)) = &outcome {
             when_installed(installed);

@@ -8,6 +8,7 @@ use siskin_engine::Scheduler;
 use siskin_server::{Desk, Station};
 use siskin_text::SamplingDefaults;
 
+use super::heap::tidily;
 use super::{load_shared, lock};
 use crate::error::Internal;
 use crate::memory::Memory;
@@ -166,7 +167,7 @@ impl Host {
             (state.phase, state.wish) = (state.outlook(), None);
             let Phase::Loading(selection) = state.phase.clone() else { continue };
             drop(state);
-            match self.load(selection.clone()) {
+            match tidily(|| self.load(selection.clone())) {
                 Ok(loaded) => {
                     running = Some(loaded);
                     if let Phase::Ready(..) = self.phase() {

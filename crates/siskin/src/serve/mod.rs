@@ -1,5 +1,6 @@
 mod app;
 mod downloads;
+mod heap;
 mod host;
 mod preferences;
 mod previews;

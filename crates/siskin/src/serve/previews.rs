@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use siskin_server::Aside;
 use siskin_store::Location;
 
+use super::heap::tidily;
 use super::host::{Host, Phase, Selection};
 use super::shared::for_many;
 use crate::error::Internal;
@@ -42,7 +43,8 @@ impl Previews {
             Some((known, described)) if known == *path => described,
             _ => {
                 let _aside = host.station.set_aside(READING_BYTES);
-                Described::at(&Location::at(path).map_err(Internal::public)?)?.for_planning()
+                let location = Location::at(path).map_err(Internal::public)?;
+                tidily(|| Described::at(&location).map(Described::for_planning))?
             }
         };
         self.latest.insert((path.clone(), described)).1.on_device(&options, |it| Ok(it.summary))

@@ -102,9 +102,10 @@ fn input_that_does_not_fit() {
     let siskin = Siskin::new();
     let run = ["run", "granite/hf", "--raw", "--context", "64"];
     siskin.refuses(&[&run[..], &[&"<bos>".repeat(65)]].concat(), &["65 tokens", "64", "--context"]);
+    // Windows takes no longer a command line.
     siskin.refuses(
-        &[&run[..], &[&"word ".repeat(9000)]].concat(),
-        &["27001 tokens", "64", "--context"],
+        &[&run[..], &[&"word ".repeat(6000)]].concat(),
+        &["18001 tokens", "64", "--context"],
     );
     siskin.refuses(&["run", "granite/hf", "Hi", "--context", "9000"], &["9000", "8192"]);
     siskin.refuses(&["bench", "granite/hf", "--context", "1000"], &["1088 tokens", "1000"]);

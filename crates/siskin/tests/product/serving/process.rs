@@ -1,18 +1,21 @@
 //! `siskin serve`, with a tiny model.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, ChildStderr};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::client::{CHAT, COMPLETIONS, Client, MESSAGES, PATIENCE, hello};
+#[cfg(unix)]
+use super::client::COMPLETIONS;
+use super::client::{CHAT, Client, MESSAGES, PATIENCE, hello};
 use crate::support::{Siskin, copy_of, fixture, text};
 
 pub struct Serving {
     child: Child,
+    #[cfg_attr(not(unix), expect(dead_code))]
     log: BufReader<ChildStderr>,
     pub client: Client,
 }
@@ -42,9 +45,7 @@ impl Serving {
             .args(["-c", &format!("kill {}", self.child.id())])
             .status();
         assert!(kill.unwrap().success() && self.child.wait().unwrap().success());
-        let mut log = String::new();
-        self.log.read_to_string(&mut log).unwrap();
-        log
+        std::io::read_to_string(&mut self.log).unwrap()
     }
 }
 
