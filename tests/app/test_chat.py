@@ -140,6 +140,20 @@ def test_a_reload_in_the_middle_of_an_answer_keeps_it_as_stopped(start, visit, e
     expect(reply(page)).to_contain_text("Stopped")
 
 
+def test_an_answer_that_a_restart_cuts_off_is_stored_once_the_server_is_back(start, visit, endless):
+    server = start(endless)
+    page = visit(server)
+    say(page, "Hi")
+    expect(reply(page).locator(".markdown")).not_to_be_empty()
+    wait_until_stored(page, "Hi")
+    server.__exit__()
+    expect(reply(page)).to_contain_text("shutting down")
+    expect(page.locator("#offline")).to_be_visible()
+    start(endless, f"--port={server.port}")
+    wait_until_stored(page, '"finish":"error"')
+    expect(button(reply(page), "Try again")).to_be_visible()
+
+
 def test_what_has_not_been_sent_is_kept_and_stays_in_its_chat(chat):
     draft = chat.get_by_role("textbox", name="Message")
     set_up(chat, max_tokens=3)

@@ -309,10 +309,9 @@ impl<B: Backend> Runner for Engine<B> {
         let layers = spec.layers.iter().enumerate().filter_map(|(index, layer)| {
             // A device that chooses by itself does not tell.
             let used = if *unseen_uses > 0 { &[] } else { profiler.latest(index) };
-            let state = |(expert, unit): (usize, &UnitId)| match used.binary_search(&expert) {
-                Ok(_) if pool.missed(unit.0) => ExpertState::Read,
-                Ok(_) => ExpertState::Hit,
-                Err(_) => ExpertState::Unused(pool.presence(unit.0)),
+            let state = |(expert, unit): (usize, &UnitId)| ExpertState {
+                presence: pool.presence(unit.0),
+                missed: used.binary_search(&expert).ok().map(|_| pool.missed(unit.0)),
             };
             Some(layer.experts.as_ref()?.units.iter().enumerate().map(state).collect())
         });

@@ -30,14 +30,11 @@ impl Statistics {
     }
 }
 
-/// What has lately become of an expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ExpertState {
-    /// Its layer's last step did not use it.
-    Unused(Presence),
-    Hit,
-    /// That step read it from the disk.
-    Read,
+pub struct ExpertState {
+    pub presence: Presence,
+    /// If its layer's last step used it: whether that took a read. It may have been evicted since.
+    pub missed: Option<bool>,
 }
 
 pub trait Runner: Send {

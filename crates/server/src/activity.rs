@@ -33,6 +33,7 @@ pub struct Activity {
     read_bytes: Recent,
     /// A line for each layer, with a character for each expert.
     map: Vec<String>,
+    residents: usize,
     drawn: Option<Instant>,
 }
 
@@ -52,15 +53,18 @@ impl Activity {
         if busy && self.drawn.is_some_and(|drawn| drawn.elapsed() < MAP_INTERVAL) {
             return;
         }
-        let symbol = |state| match state {
-            ExpertState::Unused(Presence::OnDisk) => '.',
-            ExpertState::Unused(Presence::Backed) => 'b',
-            ExpertState::Unused(Presence::Resident) => 'o',
-            ExpertState::Hit => 'H',
-            ExpertState::Read => 'R',
+        let symbol = |state: &ExpertState| match (state.missed, state.presence) {
+            (Some(false), _) => 'H',
+            (Some(true), _) => 'R',
+            (None, Presence::Resident) => 'o',
+            (None, Presence::Backed) => 'b',
+            (None, Presence::OnDisk) => '.',
         };
-        let lines = runner.expert_map().into_iter().map(|it| it.into_iter().map(symbol).collect());
-        (self.map, self.drawn) = (lines.collect(), Some(Instant::now()));
+        let layers = runner.expert_map();
+        self.map = layers.iter().map(|layer| layer.iter().map(symbol).collect()).collect();
+        self.residents =
+            layers.iter().flatten().filter(|it| it.presence == Presence::Resident).count();
+        self.drawn = Some(Instant::now());
     }
 
     pub fn report(&self) -> Value {
@@ -70,6 +74,7 @@ impl Activity {
             "hit_rate": self.hits.ratio(),
             "read_bytes_per_second": self.read_bytes.ratio(),
             "map": self.map,
+            "residents": self.residents,
         })
     }
 }

@@ -12,7 +12,7 @@ import {
   tool,
   write,
 } from "./dom.js";
-import { fileSize, memorySize, sentence, timeLeft } from "./format.js";
+import { fileSize, memorySize, sentence, shortName, timeLeft } from "./format.js";
 import { command, isDownloading, isInstalled, server } from "./live.js";
 import { openPlanner } from "./planner.js";
 
@@ -73,11 +73,14 @@ export class Card {
     const { name, download } = model;
     const phase = server.live.model === name ? server.live.phase : "idle";
     const badge = phase === "ready" ? "Loaded" : isSuggested && "Quickest to try";
-    const [facts, summary] = [factsOf(model, catalog), model.summary ?? model.source];
+    const [facts, summary] = [
+      factsOf(model, catalog),
+      model.is_file ? name : (model.summary ?? model.source),
+    ];
     this.element.ariaLabel = name;
     this.element.classList.toggle("loaded", phase === "ready");
     redraw(this.#about, [badge, facts, summary], () => [
-      make("h2", {}, name, badge && make("span", { className: "badge" }, badge)),
+      make("h2", {}, shortName(name), badge && make("span", { className: "badge" }, badge)),
       summary && make("p", { className: "summary" }, summary),
       make(
         "p",

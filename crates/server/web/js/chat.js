@@ -25,7 +25,10 @@ let openings = 0;
 let follows = true;
 
 const canSend = () =>
-  current !== undefined && !answers.has(current) && server.live.phase === "ready";
+  current !== undefined &&
+  !answers.has(current) &&
+  server.live.phase === "ready" &&
+  !server.failure;
 
 /** @param {string} [id] Without one, a new conversation. */
 export async function openChat(id) {

@@ -2,6 +2,7 @@
 
 import { Refusal, call } from "./api.js";
 import { make } from "./dom.js";
+import { server, watch } from "./live.js";
 import { report } from "./shell.js";
 
 /**
@@ -42,6 +43,12 @@ export const conversations = new EventTarget();
 let writes = Promise.resolve();
 /** @type {Set<string>} */
 const removed = new Set();
+/**
+ * Those that were written while the server did not answer.
+ * @type {Set<Conversation>}
+ */
+const unsaved = new Set();
+watch(() => server.failure || [...unsaved].forEach(save));
 
 function newId() {
   const bytes = crypto.getRandomValues(new Uint8Array(12));
@@ -114,13 +121,16 @@ export function save(conversation) {
     const { id, ...contents } = conversation;
     conversation.revision = (await call("PUT", `conversations/${id}`, contents)).revision;
   };
+  unsaved.delete(conversation);
   return inTurn(async () => {
     if (conversation.messages.length === 0 || removed.has(conversation.id)) return;
     const opening = conversation.messages[0].content.trim().slice(0, 200);
     conversation.title = [...opening.replace(/\s+/g, " ")].slice(0, 80).join("");
     if (conversation.revision === 0) sessionStorage.removeItem(UNSENT_SETTINGS);
     await put().catch(async (error) => {
-      if (!(error instanceof Refusal && error.status === 409)) throw error;
+      const status = error instanceof Refusal && error.status;
+      if (status === 0) return unsaved.add(conversation);
+      if (status !== 409) throw error;
       Object.assign(conversation, { id: newId(), revision: 0 });
       await put();
       report("This conversation was changed in another tab, so both versions are kept.");

@@ -1,7 +1,7 @@
 // What the chat shows in place of messages, and in place of a model.
 
 import { icon, make, problem, spinner } from "./dom.js";
-import { sentence } from "./format.js";
+import { sentence, shortName } from "./format.js";
 import { openPlanner } from "./planner.js";
 
 /**
@@ -48,18 +48,22 @@ export function emptyChat({ phase, model = "", error = "" }, send) {
     case "idle":
       return scene(logo(), "No model is loaded", "Load one to begin a chat.", chooser("primary"));
     case "loading":
-      return scene(spinner(), `Loading ${model}`, "You can write your first message meanwhile.");
+      return scene(
+        spinner(),
+        `Loading ${shortName(model)}`,
+        "You can write your first message meanwhile.",
+      );
     case "failed":
       return scene(
         icon("alert"),
-        `${model} did not load`,
+        `${shortName(model)} did not load`,
         sentence(error),
         adjuster(model),
         chooser(),
       );
     case "ready": {
       const openings = OPENINGS.map((text) => make("button", { onclick: () => send(text) }, text));
-      return scene(logo(), "What is on your mind?", `${model} is ready.`, ...openings);
+      return scene(logo(), "What is on your mind?", `${shortName(model)} is ready.`, ...openings);
     }
   }
 }
@@ -78,6 +82,7 @@ export function unreadyNotice({ phase, model = "", error = "" }) {
   /** @param {Child[]} children */
   const notice = (...children) => make("div", { className: "notice" }, ...children);
   if (phase === "failed") return problem(sentence(error), adjuster(model));
-  if (phase === "loading") return notice(spinner(), make("span", {}, `Loading ${model}`));
+  if (phase === "loading")
+    return notice(spinner(), make("span", {}, `Loading ${shortName(model)}`));
   return phase === "idle" && notice(make("span", {}, "No model is loaded."), chooser());
 }

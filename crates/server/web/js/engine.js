@@ -4,7 +4,7 @@ import { budgets } from "./budget.js";
 import { find, redraw, write } from "./dom.js";
 import { count, rate } from "./format.js";
 import { server, watch } from "./live.js";
-import { drawMap, residents } from "./map.js";
+import { drawMap } from "./map.js";
 import { openPlanner } from "./planner.js";
 
 /**
@@ -33,12 +33,12 @@ function draw() {
 
   const { plan, activity } = loaded;
   find("#device").title = plan.device;
-  find("#pace").classList.toggle("busy", activity.busy);
+  find("#pace").classList.toggle("busy", activity.busy && !server.failure);
   figure("#speed", activity.tokens_per_second, rate);
   figure("#hits", activity.hit_rate, (share) => `${count(100 * share)}%`);
   figure("#disk", activity.read_bytes_per_second, (bytes) => count(bytes / 1e6));
-  drawMap(activity.map);
-  find("#lent").hidden = residents(activity.map) <= (plan.gpu ?? plan).expert_slots;
+  drawMap(activity);
+  find("#lent").hidden = activity.residents <= (plan.gpu ?? plan).expert_slots;
   redraw(find("#budget"), plan, () => budgets(plan));
 }
 

@@ -32,10 +32,17 @@ export function timeLeft(seconds) {
   return `${(seconds / 3600).toFixed(1)} h left`;
 }
 
+/**
+ * A model that runs where it lies is known by its path.
+ * @param {string} [model]
+ */
+export const shortName = (model = "") => model.split(/[/\\]/).findLast(Boolean) ?? "";
+
 /** The server's messages name flags, where the page has controls. */
 const CONTROLS = /** @type {const} */ ([
   [/--gpu-memory (\d+)MiB/g, "$1 MiB of GPU memory"],
   [/--memory (\d+)MiB/g, "$1 MiB"],
+  [/`([^`]*)`/g, "“$1”"],
   [/--device cpu/g, "the CPU"],
   [/--gpu-memory/g, "the GPU memory"],
   [/(a shorter|another) --(context|device)/g, "$1 $2"],

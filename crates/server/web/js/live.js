@@ -30,6 +30,7 @@ import { sentence } from "./format.js";
  * @property {number | null} tokens_per_second
  * @property {number | null} hit_rate
  * @property {number | null} read_bytes_per_second
+ * @property {number} residents
  * @property {string[]} map A line for each layer, with a character for each expert.
  *
  * @typedef {object} Live
@@ -120,7 +121,7 @@ async function poll() {
 function pause() {
   if (isHurried) return 0;
   if (document.hidden || server.failure) return 2000;
-  if (server.live.loaded?.activity.busy) return 120;
+  if (server.live.loaded?.activity.busy) return 200;
   return server.live.phase === "loading" || server.catalog?.models.some(isDownloading) ? 400 : 1000;
 }
 

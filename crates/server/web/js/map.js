@@ -9,19 +9,16 @@ const TONES = { H: "hit", R: "read", o: "resident", b: "backed", ".": "absent" }
 const canvas = find("#map", HTMLCanvasElement);
 let drawn = "";
 
-/** @param {string[]} layers */
-export const residents = (layers) => layers.join("").replace(/[.b]/g, "").length;
-
-/** @param {string[]} layers */
-export function drawMap(layers) {
+/** @param {import("./live.js").Activity} activity */
+export function drawMap({ map: layers, residents }) {
   const all = layers.join("");
-  const held = residents(layers);
   find("#map-figure").hidden = !all;
   find("#map-backed").hidden = !all.includes("b");
   const summary = all
-    ? `${count(held)} of ${count(all.length)} resident`
+    ? `${count(residents)} of ${count(all.length)} resident`
     : "This model is dense, and has none";
   write(find("#map-summary"), summary);
+  canvas.ariaLabel = `Map of experts: ${summary}`;
 
   const colours = Object.entries(TONES).map(([symbol, tone]) => {
     return [symbol, getComputedStyle(find(`#map-figure .${tone}`)).backgroundColor];
@@ -39,7 +36,6 @@ export function drawMap(layers) {
   const sideGap = across >= 4 * gap ? gap : 0;
   Object.assign(canvas, { width, height: down * layers.length });
   write(find("#map-axes"), `${layers.length} layers down, ${columns} experts across`);
-  canvas.ariaLabel = `Map of experts: ${summary}`;
 
   const context = canvas.getContext("2d");
   if (!context) return;

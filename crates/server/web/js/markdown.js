@@ -7,7 +7,7 @@ import { copier, make } from "./dom.js";
 
 const TAGS = /^(p|h[1-6]|blockquote|ul|ol|li|table|tr|th|td|em|strong|del|code|br|hr)$/;
 /** Between two redraws of an answer that is growing. */
-const PAUSE_MILLISECONDS = 50;
+const PAUSE_MILLISECONDS = 80;
 
 /**
  * @param {string} tag

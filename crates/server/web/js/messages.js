@@ -2,7 +2,7 @@
 
 import { sends } from "./composer.js";
 import { copier, fill, hint, make, problem, redraw, spinner, tool, write } from "./dom.js";
-import { count, rate, timeLeft } from "./format.js";
+import { count, rate, shortName, timeLeft } from "./format.js";
 import { server } from "./live.js";
 import { Markdown } from "./markdown.js";
 import { openPlanner } from "./planner.js";
@@ -141,7 +141,7 @@ export class Reply {
   #describe() {
     const { model, finish, tokens = 0, seconds = 0 } = this.message;
     const facts = [
-      model?.split(/[/\\]/).pop(),
+      shortName(model),
       tokens > 0 && `${count(tokens)} tokens`,
       seconds > 0 && `${rate((tokens - 1) / seconds)} tokens/s`,
       finish === "stopped" && "Stopped",

@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { budgets } from "./budget.js";
 import { ask, fill, find, hint, make, problem, spinner, write } from "./dom.js";
-import { count, memorySize, sentence } from "./format.js";
+import { count, memorySize, sentence, shortName } from "./format.js";
 import { command, server } from "./live.js";
 
 /**
@@ -158,7 +158,7 @@ export async function openPlanner(model) {
     memory.slider.focus();
   }
 
-  write(find("#planner-title"), `How ${model} runs`);
+  write(find("#planner-title"), `How ${shortName(model)} runs`);
   write(apply, server.live.loaded && server.live.model === model ? "Apply and reload" : "Load");
   fill(result, make("div", { className: "notice" }, spinner(), "Working out the plan"));
   [apply, ...controls].forEach((control) => (control.disabled = true));

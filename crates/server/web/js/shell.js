@@ -1,7 +1,7 @@
 // The frame around the views: the header, the two side panels, the theme, and failures.
 
 import { fill, find, icon, make, redraw, tool, write } from "./dom.js";
-import { sentence } from "./format.js";
+import { sentence, shortName } from "./format.js";
 import { server, watch } from "./live.js";
 
 const THEME = "siskin.1.theme";
@@ -66,15 +66,17 @@ export function report(error) {
 
 function drawHeader() {
   const { live, failure } = server;
+  const name = shortName(live.model);
   const words = {
     idle: "No model",
-    loading: `Loading ${live.model}`,
-    ready: live.model ?? "",
-    failed: `${live.model} did not load`,
+    loading: `Loading ${name}`,
+    ready: name,
+    failed: `${name} did not load`,
   };
   write(find("#current span"), words[live.phase]);
   find("#current .dot").className = `dot ${failure ? "failed" : live.phase}`;
   find("#offline").hidden = !failure;
+  if (failure && find("#toast").textContent === failure) find("#toast").hidden = true;
   redraw(find("#offline"), failure, () => [icon("alert"), make("span", {}, failure)]);
 }
 

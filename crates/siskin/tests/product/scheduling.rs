@@ -201,10 +201,6 @@ fn opened(conversation: &[u32]) -> Vec<u32> {
 fn the_map_agrees_with_the_traffic_while_memory_is_set_aside_and_given_back() {
     let (mut rig, prompt) = (Rig::new("qwen3moe", ROOMY, None), message(0, 40));
     let probe = rig.submit(&prompt, &message(1, 40));
-    let count = |rig: &Rig, state| {
-        rig.scheduler.runner().expert_map().concat().iter().filter(|&&it| it == state).count()
-            as u64
-    };
     let mut misses = Vec::new();
     for aside in [0, 4 << 30, 0] {
         rig.scheduler.set_aside(aside).unwrap();
@@ -212,9 +208,11 @@ fn the_map_agrees_with_the_traffic_while_memory_is_set_aside_and_given_back() {
         let before = rig.scheduler.runner().statistics();
         rig.tick();
         let step = rig.scheduler.runner().statistics().since(&before).experts;
-        let [hit, read] = [ExpertState::Hit, ExpertState::Read].map(|it| count(&rig, it));
-        assert_eq!([hit + read, read], [step.uses, step.misses]);
-        assert_eq!(count(&rig, ExpertState::Unused(Presence::Resident)) == 0, aside > 0);
+        let map = rig.scheduler.runner().expert_map().concat();
+        let count = |which: fn(&&ExpertState) -> bool| map.iter().filter(which).count() as u64;
+        assert_eq!(count(|it| it.missed.is_some()), step.uses);
+        assert_eq!(count(|it| it.missed == Some(true)), step.misses);
+        assert_eq!(count(|it| it.presence == Presence::Resident) < step.uses, aside > 0);
         misses.push(step.misses);
     }
     assert!(misses[1] > misses[0].max(misses[2]), "{misses:?}");
