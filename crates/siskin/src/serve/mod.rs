@@ -147,7 +147,9 @@ impl Server {
             },
         };
         let running = host.load(first)?;
-        let greeting = format!("Serving {} at http://{}/v1", running.name, self.address);
+        let page =
+            app.as_ref().map_or(String::new(), |_| format!(", and the app at {}", self.page()));
+        let greeting = format!("Serving {} at http://{}/v1{page}", running.name, self.address);
         self.serve(&host, app, Some(running), &greeting)
     }
 
