@@ -59,20 +59,24 @@ impl App {
 
     /// Takes the model that the server is started with.
     pub fn adopt(&self, path: &Path, options: LoadOptions) -> Selection {
-        let mut name = name_of(path);
-        if self.path_of(&name).ok().and_then(|it| it.canonicalize().ok())
-            != path.canonicalize().ok()
-        {
-            name = self.outsider.get_or_init(|| outside(path)).display().to_string();
-        }
-        let selection = Selection { name, path: path.into(), options };
+        let selection = Selection { name: self.introduce(path), path: path.into(), options };
         lock(&self.previews).make_way_for_drivers(&self.host, &selection);
         selection
     }
 
+    /// The name by which the page knows it.
+    fn introduce(&self, path: &Path) -> String {
+        let name = name_of(path);
+        let installed = self.installed(&name).ok().and_then(|it| it.canonicalize().ok());
+        match installed.is_some() && installed == path.canonicalize().ok() {
+            true => name,
+            false => self.outsider.get_or_init(|| outside(path)).display().to_string(),
+        }
+    }
+
     /// Has this model loaded, or else the last one if that is still there.
     pub fn resume(&self, model: Option<&Path>) {
-        let given = model.map(|path| self.adopt(path, LoadOptions::default()).name);
+        let given = model.map(|path| self.introduce(path));
         if let Some(model) = given.or_else(|| lock(&self.preferences).last_model()) {
             let _ = self.load(Command { model, choice: None });
         }
