@@ -128,7 +128,7 @@ impl Server {
         self.address
     }
 
-    /// Loads a model as [`Model::load`] does, and serves it until the process gets Ctrl-C or
+    /// Loads a model as [`Model::load`](crate::Model::load) does, and serves it until Ctrl-C or
     /// SIGTERM. `log` gets a line for each request, and never any of a prompt's text.
     pub fn run(
         self,
