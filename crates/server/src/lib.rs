@@ -21,12 +21,11 @@ use std::sync::Arc;
 pub use batch::{Batch, BatchError, Tally};
 pub use desk::{Desk, Order};
 pub use guard::Access;
-pub use json::Field;
 pub use refusal::Refusal;
 pub use server::{Server, Settings, signal};
 use siskin_chat::Preparer;
 use siskin_text::Grammars;
-pub use station::{Aside, Station};
+pub use station::{Aside, Station, lock};
 
 /// Takes a line at a time, and never any of a prompt's text.
 pub type Log = Arc<dyn Fn(&str) + Send + Sync>;

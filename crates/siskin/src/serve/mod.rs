@@ -8,10 +8,10 @@ mod shared;
 
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use siskin_server::{Access, Settings, Station};
+use siskin_server::{Access, Settings, Station, lock};
 
 use self::app::App;
 use self::host::{Host, Running, Selection, Wish};
@@ -209,8 +209,4 @@ impl Server {
             Error::new(ErrorKind::Io, format!("cannot start the server: {error}."))
         })?
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
