@@ -10,6 +10,7 @@ The compiler is an old one because a driver refuses PTX that is newer than itsel
 
 import argparse
 import ctypes
+import re
 import subprocess
 import sys
 import sysconfig
@@ -65,14 +66,21 @@ def compile_module(name: str) -> bytes:
     return output("PTX")
 
 
+def for_hopper(ptx: bytes) -> bytes:
+    """With every instruction that a later card gains, as the crate's target.rs makes it."""
+    ptx = re.sub(rb"(?m)^// from sm_\d+: |^.*// before sm_\d+", b"", ptx)
+    return ptx.replace(b".target sm_%d" % ARCHITECTURE, b".target sm_90")
+
+
 def build(name: str) -> bytes:
     """The compiler accepts some things that a driver then refuses, so this assembles it too."""
     ptx = compile_module(name)
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "module.ptx").write_bytes(ptx)
-        assembler = NVIDIA / "cuda_nvcc/bin/ptxas"
-        command = [str(assembler), f"-arch=sm_{ARCHITECTURE}", "-Werror", "module.ptx"]
-        subprocess.run(command, cwd=folder, check=True)
+        for architecture, text in [(ARCHITECTURE, ptx), (90, for_hopper(ptx))]:
+            (Path(folder) / "module.ptx").write_bytes(text)
+            assembler = NVIDIA / "cuda_nvcc/bin/ptxas"
+            command = [str(assembler), f"-arch=sm_{architecture}", "-Werror", "module.ptx"]
+            subprocess.run(command, cwd=folder, check=True)
     return ptx
 
 

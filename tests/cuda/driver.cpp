@@ -205,6 +205,10 @@ Status cuMemcpyDtoHAsync_v2(void* target, char* source, size_t bytes, void*) {
     return copy(target, source, bytes, source);
 }
 
+Status cuMemsetD8Async(char* target, unsigned char value, size_t bytes, void*) {
+    return copy(target, std::vector<char>(bytes, value).data(), bytes, target);
+}
+
 // Each module's library lies beside this one, with a copy of the PTX that it stands for.
 Status cuModuleLoadData(void** module, const char* ptx) {
     namespace fs = std::filesystem;

@@ -73,10 +73,11 @@ DEVICE T exchange(T value, u32 bits) {
 // A card ignores a bad address here too.
 DEVICE void prefetch(const void*) {}
 
-DEVICE void multiply_tiles(float (&sums)[4], u32 upper, u32 lower, u32 column) {
-    emulator::mma<1>(sums, &upper, &lower, &column);
-}
+// Kernels run one after another, and a copy ends at once.
+DEVICE void await_inputs() {}
+DEVICE void copy_async(uint4& target, const uint4& source) { target = source; }
+DEVICE void await_copies() {}
 
-DEVICE void multiply_tiles(float (&sums)[4], uint4 upper, uint4 lower, uint4 column) {
-    emulator::mma<4>(sums, &upper.x, &lower.x, &column.x);
+DEVICE void multiply_tiles(float (&sums)[4], uint2 upper, uint2 lower, uint2 column) {
+    emulator::mma<2>(sums, &upper.x, &lower.x, &column.x);
 }

@@ -167,9 +167,12 @@ impl KvStore for CpuCompute {
         self.tentative.take_back(sequence, rows);
     }
 
-    fn free(&mut self, sequence: usize) -> Result<()> {
-        self.tentative.discard(sequence);
-        self.caches[sequence] = empty_cache(&self.cpu, self.context)?;
+    /// The system gives a cache its pages as they are written.
+    fn resize(&mut self, sequence: usize, length: usize) -> Result<()> {
+        if length == 0 {
+            self.tentative.discard(sequence);
+            self.caches[sequence] = empty_cache(&self.cpu, self.context)?;
+        }
         Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The second half of a layer: the router, the dense MLP and the experts.
 
-use siskin_engine::{ExpertSum, ExpertWork, FeedForward, Result, Routed, choose};
+use siskin_engine::{ExpertSum, ExpertWork, FeedForward, Residency, Result, Routed, choose};
 use siskin_pager::HostSlot;
 
 use crate::UBATCH;
@@ -33,7 +33,7 @@ impl Layer<'_> {
 }
 
 impl FeedForward<HostSlot> for Layer<'_> {
-    fn route(&mut self, router: &HostSlot, _: Option<[&HostSlot; 2]>) -> Result<Routed> {
+    fn route(&mut self, router: &HostSlot, _: Residency<HostSlot>) -> Result<Routed> {
         let (count, Cpu { spec, machine }) = (self.run_router(router), self.cpu);
         let router = &spec.experts(self.index).router;
         Ok(Routed::Choices(choose(router, &machine.vectors, &self.scratch.router[..count], None)))

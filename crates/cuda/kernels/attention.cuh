@@ -41,8 +41,10 @@ KERNEL(THREADS) rope(const Launch<RopeParams, Heads> l) {
     const AttentionRow own = row_at(l.tables, p.rows, row);
     u8* const tile = tile_at(l, own, own.position);
 
-    float2 two = lane < size ? as<float2>(source) : float2{};
     float2 weights = lane < size && norm != NONE ? as<float2>(l.vectors + norm + lane) : float2{1, 1};
+    await_inputs();
+
+    float2 two = lane < size ? as<float2>(source) : float2{};
     float inverse = inverse_rms(two.x * two.x + two.y * two.y, size, p.epsilon);
     if (norm == NONE && !(is_value && p.value_norm)) inverse = 1;
     head[lane] = two.x * inverse * weights.x, head[lane + 1] = two.y * inverse * weights.y;
@@ -70,7 +72,7 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
     // The padding keeps a warp from meeting a bank twice.
     __shared__ uint4 queries[VECTORS][MAX_SIZE / 8 + 4];
     __shared__ float4 scores[VECTORS][TILE / 4 + 2];
-    __shared__ uint2 weights[VECTORS][TILE / 4 + 2];
+    __shared__ uint2 weights[VECTORS][TILE / 4 + 4];
     __shared__ float rescales[VECTORS];
 
     const AttentionParams& p = l.p;
@@ -91,8 +93,20 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
     const u32 first_tile = start / TILE + blockIdx.z * first.split_tiles;
     const u32 end_tile = min(first_tile + first.split_tiles, ceiling(end, TILE));
 
-    // For the queries and the softmax, each vector has 16 threads.
+    // Positions that no vector sees get a neighbour's key and value, and no weight.
+    auto key_in = [&](const u8* entries, u32 position) {
+        return entries + (min(max(position, start), end - 1) % TILE * l.shape.kv_heads + blockIdx.x) * 4 * size;
+    };
+    auto fetch = [&](u32 tile) {
+        const u8* key = key_in(tile_at(l, first, tile), tile + 8 * warp + g);
+        for (u32 line = 128 * t; line < 4 * size; line += 512) prefetch(key + line);
+    };
+    fetch(first_tile * TILE);
     const u32 own = threadIdx.x / 16, member = threadIdx.x % 16;
+    const AttentionRow own_row = row_at(l.tables, p.rows, row_of(own));
+    await_inputs();
+
+    // For the queries and the softmax, each vector has 16 threads.
     for (u32 octet = member; octet < ceiling(size, 32) * 4; octet += 16) {
         float4 a = {}, b = {};
         if (own < vectors && 8 * octet < size) {
@@ -106,15 +120,11 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
 
     // For the values, a warp has two slices of 32 lanes, and a thread loads four lanes of each.
     float sums[2][4][4] = {}, peak = FLOOR, total = 0;
-    const AttentionRow own_row = row_at(l.tables, p.rows, row_of(own));
     for (u32 tile = first_tile * TILE; tile < end_tile * TILE; tile += TILE) {
-        // Positions that no vector sees get a neighbour's key and value, and no weight.
         const u8* const entries = tile_at(l, first, tile);
-        auto key_at = [&](u32 position) {
-            return entries + (min(max(position, start), end - 1) % TILE * l.shape.kv_heads + blockIdx.x) * 4 * size;
-        };
+        auto key_at = [&](u32 position) { return key_in(entries, position); };
         const u8* key = key_at(tile + 8 * warp + g);
-        for (u32 line = 128 * t; line < 2 * size; line += 512) prefetch(key + 2 * size + line);
+        if (tile + TILE < end_tile * TILE) fetch(tile + TILE);
         float score[4] = {};
         _Pragma("unroll 8") for (u32 lane = 0; lane < size; lane += 32) {
             u32 octet = lane / 8 + t;
@@ -140,13 +150,16 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
             const u32 lane = 32 * (warp + 8 * slice);
             if (lane >= size) break;
             UNROLL for (u32 at = 0; at < 16; at++) sums[slice][at / 4][at % 4] *= rescales[g + at / 2 % 2 * 8];
-            UNROLL for (u32 step = 0; step < TILE / 8; step++) {
-                const u32 pair = 4 * step + t, offset = 2 * (size + min(lane + 4 * g, size - 4));
-                uint2 even = as<uint2>(key_at(tile + 2 * pair) + offset), odd = as<uint2>(key_at(tile + 2 * pair + 1) + offset);
-                u32 upper = (&weights[g][0].x)[pair], lower = (&weights[g + 8][0].x)[pair];
+            UNROLL for (u32 step = 0; step < TILE / 16; step++) {
+                const u32 quad = 4 * step + t, offset = 2 * (size + min(lane + 4 * g, size - 4));
+                uint2 values[4];
+                UNROLL for (u32 at = 0; at < 4; at++) values[at] = as<uint2>(key_at(tile + 4 * quad + at) + offset);
                 UNROLL for (u32 at = 0; at < 4; at++) {
-                    u32 column = __byte_perm(at < 2 ? even.x : even.y, at < 2 ? odd.x : odd.y, at % 2 ? 0x7632 : 0x5410);
-                    multiply_tiles(sums[slice][at], upper, lower, column);
+                    auto pair = [&](uint2 even, uint2 odd) {
+                        return __byte_perm(at < 2 ? even.x : even.y, at < 2 ? odd.x : odd.y, at % 2 ? 0x7632 : 0x5410);
+                    };
+                    const uint2 column = {pair(values[0], values[1]), pair(values[2], values[3])};
+                    multiply_tiles(sums[slice][at], weights[g][quad], weights[g + 8][quad], column);
                 }
             }
         }
@@ -169,8 +182,9 @@ KERNEL(THREADS) combine(const Launch<CombineParams, Heads> l) {
     const u32 size = l.shape.size, stride = l.shape.partial_floats(), lane = 2 * threadIdx.x;
     const u32 splits = row_at(l.tables, p.rows, blockIdx.x / l.shape.query_heads).splits;
     const float* partials = l.scratch + p.partials + blockIdx.x * p.max_splits * stride;
-    if (threadIdx.x < splits) ends[threadIdx.x] = as<float2>(partials + threadIdx.x * stride + size);
     const float sink = p.sinks == NONE ? FLOOR : l.vectors[p.sinks + blockIdx.x % l.shape.query_heads];
+    await_inputs();
+    if (threadIdx.x < splits) ends[threadIdx.x] = as<float2>(partials + threadIdx.x * stride + size);
     __syncthreads();
     if (lane >= size) return;
 

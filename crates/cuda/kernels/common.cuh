@@ -63,7 +63,13 @@ DEVICE float4 operator*(float4 a, float b) {
 }
 
 DEVICE float dot(float4 a, float4 b) {
-    return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+    return fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, a.x * b.x)));
+}
+
+// As the instruction, but over 32 terms, of which a lane has eight.
+DEVICE void multiply_tiles(float (&sums)[4], uint4 upper, uint4 lower, uint4 column) {
+    multiply_tiles(sums, uint2{upper.x, upper.y}, uint2{lower.x, lower.y}, uint2{column.x, column.y});
+    multiply_tiles(sums, uint2{upper.z, upper.w}, uint2{lower.z, lower.w}, uint2{column.z, column.w});
 }
 
 DEVICE float sigmoid(float x) {

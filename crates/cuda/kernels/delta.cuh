@@ -26,6 +26,7 @@ struct DeltaHeads {
 
 // A thread takes one channel through a run of rows, in place.
 KERNEL(THREADS) conv(const Launch<ConvParams, DeltaHeads> l) {
+    await_inputs();
     const u32 channel = blockIdx.x * THREADS + threadIdx.x, channels = l.shape.channels(), taps = l.shape.taps;
     if (channel >= channels) return;
     float* history = &as<float>(l.data + 16ull * l.p.state) + l.shape.key_size * l.shape.value_width() + channel;
@@ -51,6 +52,7 @@ KERNEL(THREADS) conv(const Launch<ConvParams, DeltaHeads> l) {
 // A warp takes one value lane of one head through a run of rows.
 KERNEL(THREADS) delta_rule(const Launch<DeltaRuleParams, DeltaHeads> l) {
     constexpr u32 OWN = MAX_KEY_SIZE / WARP;
+    await_inputs();
     const DeltaRuleParams& p = l.p;
     const DeltaHeads& s = l.shape;
     const u32 value_lane = (blockIdx.x * THREADS + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
@@ -92,6 +94,7 @@ KERNEL(THREADS) delta_rule(const Launch<DeltaRuleParams, DeltaHeads> l) {
 
 // A block norms and gates one value head of one row, in place.
 KERNEL(THREADS) gated_norm(const Launch<GatedNormParams, DeltaHeads> l) {
+    await_inputs();
     const u32 size = l.shape.value_size, head = blockIdx.y * l.shape.value_width() + blockIdx.x * size;
     float* values = l.scratch + l.p.values + head;
     float squares = 0;

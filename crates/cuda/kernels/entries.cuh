@@ -8,6 +8,7 @@ constexpr u32 MAX_ENTRY_SIZE = 1024, MAX_SUMMERS = 16;
 
 // A thread stores two lanes.
 KERNEL(THREADS) store_entries(const Launch<StoreParams, AnyShape> l) {
+    await_inputs();
     const Cache cache(l, l.p.cache, blockIdx.y);
     const u32 lane = 2 * (blockIdx.x * THREADS + threadIdx.x);
     if (lane >= cache.width || (cache.position + 1) % l.p.cache.period) return;
@@ -17,6 +18,7 @@ KERNEL(THREADS) store_entries(const Launch<StoreParams, AnyShape> l) {
 
 // A thread takes one lane through the taps.
 KERNEL(THREADS) pool_entries(const Launch<PoolParams, AnyShape> l) {
+    await_inputs();
     const PoolParams& p = l.p;
     const Cache cache(l, p.cache, blockIdx.y);
     const u32 lane = blockIdx.x * THREADS + threadIdx.x;
@@ -55,6 +57,7 @@ DEVICE float dot_entry(const float* query, const u16* key, u32 size) {
 
 // A thread scores one entry for one row.
 KERNEL(THREADS) score_entries(const Launch<SelectParams, AnyShape> l) {
+    await_inputs();
     const SelectParams& p = l.p;
     const u32 row = p.first_row + blockIdx.y, entry = blockIdx.x * THREADS + threadIdx.x;
     const Cache cache(l, p.cache, row);
@@ -71,6 +74,7 @@ KERNEL(THREADS) score_entries(const Launch<SelectParams, AnyShape> l) {
 // bit by bit.
 KERNEL(THREADS) select_entries(const Launch<SelectParams, AnyShape> l) {
     __shared__ uint2 counts[THREADS];
+    await_inputs();
     const SelectParams& p = l.p;
     const u32 row = p.first_row + blockIdx.x;
     const Cache cache(l, p.cache, row);
@@ -130,6 +134,7 @@ KERNEL(THREADS) attend_entries(const Launch<AttendParams, AnyShape> l) {
     __shared__ float query[MAX_ENTRY_SIZE], scores[THREADS], partials[8 * THREADS];
     __shared__ float2 ends[MAX_SUMMERS];
     __shared__ const u16* entries[THREADS];
+    await_inputs();
     const AttendParams& p = l.p;
     const u32 head = blockIdx.x, row = blockIdx.y, thread = threadIdx.x, kv_head = head / p.group;
     const u32 first_count = count_of(l, p.first, row), count = first_count + count_of(l, p.second, row);

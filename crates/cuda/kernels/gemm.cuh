@@ -1,136 +1,146 @@
-// A block multiplies 128 rows by 64 inputs on tensor cores, through tiles of f16 in shared memory.
-// A warp keeps 32 rows by 32 inputs.
+// A block multiplies some rows by 64 materialized inputs, on tensor cores.
+//
+// The order of a product's terms is of no account, so a lane decodes a whole chunk of each of its
+// rows straight into registers. Only the inputs pass through shared memory.
 
 #pragma once
 
 #include "jobs.cuh"
 
-constexpr u32 TILE_ROWS = 128, TILE_INPUTS = 64;
-// Inputs are divided by this, because trained models have activations beyond the range of f16.
-constexpr float HEADROOM = 16;
+constexpr u32 MATRIX_THREADS = 128, TILE_INPUTS = 64;
+// An expert may have few inputs, so they are skipped this many at a time.
+constexpr u32 INPUT_GROUP = 16;
 
-// A chunk of each line, in four octets. These are shuffled so that a warp meets no bank twice.
-template <u32 LINES>
-struct Tile {
-    uint4 octets[LINES][4];
+// Sixteen octets of each input, of which each of four lanes takes four. They are shuffled so that
+// a warp meets no bank twice.
+struct InputTile {
+    uint4 octets[TILE_INPUTS][16];
 
-    DEVICE uint4& at(u32 line, u32 octet) {
-        return octets[line][octet ^ (line / 2 % 4)];
+    DEVICE uint4& at(u32 input, u32 octet) {
+        return octets[input][octet ^ (octet / 8 * 2 + input % 2)];
     }
 };
 
-// Eight floats as f16, and what that rounding lost.
-struct Split {
-    uint4 parts[2];
+// A lane's weights for one tile, which spans `STEP` columns, and its sums. It has every eighth of a
+// warp's rows.
+template <class Format, bool = Format::QUANTIZED>
+struct Strip;
 
-    DEVICE Split(float4 first, float4 last) {
-        pair(first.x, first.y, &uint4::x), pair(first.z, first.w, &uint4::y);
-        pair(last.x, last.y, &uint4::z), pair(last.z, last.w, &uint4::w);
+// The tile has only the first part of each input.
+template <class Format>
+struct Strip<Format, true> {
+    static constexpr u32 ROWS = 4, PARTS = 1, STEP = 128;
+    Chunk chunks[ROWS];
+    float sums[ROWS / 2][TILE_INPUTS / 8][4] = {};
+
+    DEVICE void load(u32 at, const Matrix& m, u32 row, u32 column) {
+        chunks[at] = Format::chunk(m, row, min(column, m.columns - 32));
     }
 
-    DEVICE void pair(float low, float high, u32 uint4::*word) {
-        u32 near = parts[0].*word = saturated_halves(low, high);
-        parts[1].*word = halves(low - from_half(near), high - from_half(near >> 16));
+    static DEVICE uint4 octet_of(const Chunk& chunk, u32 octet) {
+        u32 scale = halves(chunk.scale[octet / 2], chunk.scale[octet / 2]);
+        u32 bias = halves(chunk.bias[octet / 2], chunk.bias[octet / 2]);
+        auto pair = [&](u32 at) {
+            // A byte under 0x64 is an f16 of 1024 more than itself, so this is 1152 more than the code.
+            u32 raised = __byte_perm(chunk.codes[2 * octet + at / 2] ^ 128 * ONES, 0x64, at % 2 ? 0x4342 : 0x4140);
+            return fma_halves(fma_halves(raised, 0x3c003c00, 0xe480e480), scale, bias);
+        };
+        return {pair(0), pair(1), pair(2), pair(3)};
+    }
+
+    template <class EachEight>
+    DEVICE void multiply(InputTile& tile, u32 g, u32 t, EachEight each_eight) {
+        UNROLL for (u32 octet = 0; octet < 4; octet++) {
+            uint4 rows[ROWS];
+            UNROLL for (u32 at = 0; at < ROWS; at++) rows[at] = octet_of(chunks[at], octet);
+            each_eight([&](u32 eight) {
+                const uint4 column = tile.at(8 * eight + g, 4 * t + octet);
+                UNROLL for (u32 at = 0; at < ROWS / 2; at++) multiply_tiles(sums[at][eight], rows[2 * at], rows[2 * at + 1], column);
+            });
+        }
     }
 };
 
-DEVICE uint4 octet_of(const Chunk& chunk, u32 octet) {
-    u32 scale = halves(chunk.scale[octet / 2], chunk.scale[octet / 2]);
-    u32 bias = halves(chunk.bias[octet / 2], chunk.bias[octet / 2]);
-    auto pair = [&](u32 at) {
-        // A byte under 0x64 is an f16 of 1024 more than itself, so this is 1152 more than the code.
-        u32 raised = __byte_perm(chunk.codes[2 * octet + at / 2] ^ 128 * ONES, 0x64, at % 2 ? 0x4342 : 0x4140);
-        return fma_halves(fma_halves(raised, 0x3c003c00, 0xe480e480), scale, bias);
-    };
-    return {pair(0), pair(1), pair(2), pair(3)};
-}
+// Floats, such as a router's, deserve more than f16, so both they and the inputs have two parts.
+template <class Format>
+struct Strip<Format, false> {
+    static constexpr u32 ROWS = 2, PARTS = 2, STEP = 64;
+    float4 quads[ROWS][4];
+    float sums[1][TILE_INPUTS / 8][4] = {};
+
+    DEVICE void load(u32 at, const Matrix& m, u32 row, u32 column) {
+        UNROLL for (u32 quad = 0; quad < 4; quad++) quads[at][quad] = Format::quad(m, row, min(column + 4 * quad, m.columns - 4));
+    }
+
+    template <class EachEight>
+    DEVICE void multiply(InputTile& tile, u32 g, u32 t, EachEight each_eight) {
+        UNROLL for (u32 at = 0; at < 4; at += 2) {
+            const Split upper(quads[0][at], quads[0][at + 1]), lower(quads[1][at], quads[1][at + 1]);
+            each_eight([&](u32 eight) {
+                const uint4 near = tile.at(8 * eight + g, 4 * t + at), rest = tile.at(8 * eight + g, 4 * t + at + 1);
+                // Tensor cores round their sums towards zero, which would add up along a row.
+                float own[4] = {};
+                multiply_tiles(own, upper.parts[1], lower.parts[1], near);
+                multiply_tiles(own, upper.parts[0], lower.parts[0], rest);
+                multiply_tiles(own, upper.parts[0], lower.parts[0], near);
+                UNROLL for (u32 sum = 0; sum < 4; sum++) sums[0][eight][sum] += own[sum];
+            });
+        }
+    }
+};
 
 template <class Format>
 DEVICE void multiply_matrix(const Launch<MatmulParams, Groups>& l) {
-    // A tile has two layers. For quantized weights these are two chunks. Floats, such as a
-    // router's, deserve more than f16: theirs are the two parts of one chunk.
-    constexpr bool QUANTIZED = Format::QUANTIZED;
-    constexpr u32 STEP = QUANTIZED ? 64 : 32;
-    __shared__ Tile<TILE_ROWS> weights[2];
-    __shared__ Tile<TILE_INPUTS> inputs[2];
+    constexpr u32 ROWS = Strip<Format>::ROWS, PARTS = Strip<Format>::PARTS, STEP = Strip<Format>::STEP;
+    __shared__ InputTile tiles[2];
+    __shared__ u32 starts[TILE_INPUTS];
 
-    const u32 columns = l.p.operand.columns, thread = threadIdx.x;
+    const u32 columns = l.p.operand.columns, thread = threadIdx.x, g = thread % WARP / 4, t = thread % 4;
     const Job job(l, l.p.jobs, blockIdx.z, columns);
-    const u32 first_row = blockIdx.x * TILE_ROWS, first_input = blockIdx.y * TILE_INPUTS;
+    const u32 first_row = blockIdx.x * ROWS * MATRIX_THREADS / 4, first_input = blockIdx.y * TILE_INPUTS;
     if (first_row >= job.rows || first_input >= job.inputs) return;
+    const u32 own_row = first_row + thread / WARP * 8 * ROWS + g, inputs = min(job.inputs - first_input, TILE_INPUTS);
+    if (thread < inputs) starts[thread] = Operand{l.p.operand}.row_at(job.operand_row(l.tables, first_input + thread));
+    __syncthreads();
+    await_inputs();
 
-    const u32 loaded_row = min(first_row + thread / 2, job.rows - 1);
-    const u32 loaded_input = job.operand_row(l.tables, min(first_input + thread / 4, job.inputs - 1));
-    const float* input = l.scratch + Operand{l.p.operand}.row_at(loaded_input);
-    const u32 g = thread % WARP / 4, t = thread % 4;
-    const u32 own_row = thread / WARP % 4 * 32, own_input = thread / WARP / 4 * 32;
-
-    // The next tile waits in registers while this one is multiplied.
-    Chunk chunk;
-    float4 floats[4], values[STEP / 16];
-    auto fetch = [&](u32 start) {
-        if (start + 4 * STEP < columns) prefetch(Format::codes(job.matrix, loaded_row, start + 4 * STEP));
-        if constexpr (QUANTIZED) {
-            chunk = Format::chunk(job.matrix, loaded_row, min(start + thread % 2 * 32, columns - 32));
-        } else {
-            UNROLL for (u32 at = 0; at < 4; at++) {
-                floats[at] = Format::quad(job.matrix, loaded_row, min(start + thread % 2 * 16 + 4 * at, columns - 4));
-            }
-        }
-        UNROLL for (u32 at = 0; at < STEP / 16; at++) {
-            u32 column = start + at / 2 * 32 + 8 * t + at % 2 * 4;
-            values[at] = column < columns ? as<float4>(input + column) : float4{};
+    auto fetch_inputs = [&](u32 start) {
+        const u32 octet = thread % 16, column = start + octet / PARTS * 8;
+        const float* source = l.scratch + (octet % PARTS * columns + column) / 2;
+        _Pragma("unroll 4") for (u32 input = thread / 16; input < inputs; input += MATRIX_THREADS / 16) {
+            uint4& target = tiles[start / STEP % 2].at(input, octet);
+            if (column < columns) copy_async(target, as<uint4>(source + starts[input]));
+            else target = {};
         }
     };
-    auto store = [&] {
-        UNROLL for (u32 at = 0; at < 4; at++) {
-            if constexpr (QUANTIZED) {
-                weights[thread % 2].at(thread / 2, at) = octet_of(chunk, at);
-            } else {
-                Split split(floats[at / 2 * 2], floats[at / 2 * 2 + 1]);
-                weights[at % 2].at(thread / 2, thread % 2 * 2 + at / 2) = split.parts[at % 2];
-            }
-        }
-        UNROLL for (u32 layer = 0; layer < 2; layer++) {
-            const float4* octet = values + (QUANTIZED ? 2 * layer : 0);
-            Split split(octet[0] * (1 / HEADROOM), octet[1] * (1 / HEADROOM));
-            inputs[layer].at(thread / 4, t) = split.parts[QUANTIZED ? 0 : layer];
+    auto each_eight = [&](auto work) {
+        UNROLL for (u32 first = 0; first < TILE_INPUTS; first += INPUT_GROUP) {
+            if (first > 0 && first >= inputs) break;
+            UNROLL for (u32 at = 0; at < INPUT_GROUP; at += 8) work((first + at) / 8);
         }
     };
 
-    float sums[2][4][4] = {};
-    auto multiply = [&](float (&sums)[2][4][4], Tile<TILE_ROWS>& left, Tile<TILE_INPUTS>& right) {
-        uint4 rows[4];
-        UNROLL for (u32 at = 0; at < 4; at++) rows[at] = left.at(own_row + 8 * at + g, t);
-        UNROLL for (u32 at = 0; at < 4; at++) {
-            uint4 column = right.at(own_input + 8 * at + g, t);
-            multiply_tiles(sums[0][at], rows[0], rows[1], column);
-            multiply_tiles(sums[1][at], rows[2], rows[3], column);
-        }
-    };
-
-    fetch(0);
+    Strip<Format> strip;
+    fetch_inputs(0);
     for (u32 start = 0; start < columns; start += STEP) {
-        store();
+        const u32 ahead = min(own_row + t % ROWS * 8, job.rows - 1);
+        if (start + 3 * STEP < columns) prefetch(Format::codes(job.matrix, ahead, start + 3 * STEP));
+        UNROLL for (u32 at = 0; at < ROWS; at++) strip.load(at, job.matrix, min(own_row + 8 * at, job.rows - 1), start + t * STEP / 4);
+        await_copies();
         __syncthreads();
-        if (start + STEP < columns) fetch(start + STEP);
-        if (first_input + own_input < job.inputs) {
-            if constexpr (QUANTIZED) {
-                multiply(sums, weights[0], inputs[0]);
-                multiply(sums, weights[1], inputs[1]);
-            } else {
-                // Tensor cores round their sums towards zero, which would add up along a row.
-                float own[2][4][4] = {};
-                multiply(own, weights[1], inputs[0]);
-                multiply(own, weights[0], inputs[1]);
-                multiply(own, weights[0], inputs[0]);
-                UNROLL for (u32 at = 0; at < 32; at++) sums[at / 16][at / 4 % 4][at % 4] += own[at / 16][at / 4 % 4][at % 4];
-            }
-        }
-        __syncthreads();
+        if (start + STEP < columns) fetch_inputs(start + STEP);
+        strip.multiply(tiles[start / STEP % 2], g, t, each_eight);
     }
-    UNROLL for (u32 at = 0; at < 32; at++) {
-        u32 row = own_row + at / 16 * 16 + at / 2 % 2 * 8 + g, input = own_input + at / 4 % 4 * 8 + 2 * t + at % 2;
-        job.write(l.scratch, first_input + input, first_row + row, sums[at / 16][at / 4 % 4][at % 4] * HEADROOM);
+
+    const float scale = HEADROOM * job.own_scale();
+    UNROLL for (u32 at = 0; at < ROWS; at++) {
+        const u32 row = own_row + 8 * at;
+        if (row >= job.rows) break;
+        const float bias = job.bias_of(row);
+        float* output = l.scratch + job.output + (first_input + 2 * t) * job.stride + row;
+        UNROLL for (u32 own = 0; own < TILE_INPUTS / 4; own++) {
+            const u32 input = own / 2 * 8 + own % 2;
+            if (input + 2 * t < inputs) output[input * job.stride] = fmaf(strip.sums[at / 2][own / 2][at % 2 * 2 + own % 2], scale, bias);
+        }
     }
 }

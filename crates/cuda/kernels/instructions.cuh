@@ -1,4 +1,7 @@
-// The instructions that C++ has no words for. Turing has them all.
+// The instructions that C++ has no words for.
+//
+// The PTX is for Turing. Comments in it mark the lines that a later architecture adds, and those
+// that it drops, and `target.rs` applies them when a module is loaded.
 
 #pragma once
 
@@ -9,6 +12,8 @@ using u64 = unsigned long long;
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define FROM_SM(number, line) "\n// from sm_" #number ": " line "\n"
+#define BEFORE_SM(number, line) "\n" line " // before sm_" #number "\n"
 
 DEVICE float from_half(u16 bits) {
     float value;
@@ -47,19 +52,34 @@ DEVICE void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
-// A warp adds the product of a 16 by 8 and an 8 by 8 matrix of f16. With `g = lane / 4` and
-// `t = lane % 4`, a lane gives terms `2t` and `2t + 1` of rows `g` and `g + 8` and of column `g`.
-// It gets columns `2t` and `2t + 1` of those two rows.
-DEVICE void multiply_tiles(float (&sums)[4], u32 upper, u32 lower, u32 column) {
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-                 : "r"(upper), "r"(lower), "r"(column));
+// A kernel may start while the one before it still runs. Until it has called this, it may read only
+// weights, vectors and tables, and write nothing. One block at least must call it.
+DEVICE void await_inputs() {
+    asm volatile(FROM_SM(90, "griddepcontrol.wait;") FROM_SM(90, "griddepcontrol.launch_dependents;") : : : "memory");
 }
 
-// The same over 32 terms, of which a lane has eight adjacent ones. Their order is of no account.
-DEVICE void multiply_tiles(float (&sums)[4], uint4 upper, uint4 lower, uint4 column) {
-    multiply_tiles(sums, upper.x, lower.x, column.x);
-    multiply_tiles(sums, upper.y, lower.y, column.y);
-    multiply_tiles(sums, upper.z, lower.z, column.z);
-    multiply_tiles(sums, upper.w, lower.w, column.w);
+// Starts a copy from global to shared memory.
+DEVICE void copy_async(uint4& target, const uint4& source) {
+    asm volatile(BEFORE_SM(80, "{ .reg .b64 a, b; ld.global.v2.b64 {a, b}, [%1]; st.shared.v2.b64 [%0], {a, b}; }")
+                 FROM_SM(80, "cp.async.cg.shared.global [%0], [%1], 16;")
+                 :
+                 : "r"(u32(__cvta_generic_to_shared(&target))), "l"(&source)
+                 : "memory");
+}
+
+// Waits for this thread's copies.
+DEVICE void await_copies() {
+    asm volatile(FROM_SM(80, "cp.async.wait_all;") : : : "memory");
+}
+
+// A warp adds the product of a 16 by 16 and a 16 by 8 matrix of f16. With `g = lane / 4` and
+// `t = lane % 4`, a lane gives the same four terms of rows `g` and `g + 8` and of column `g`.
+// It gets columns `2t` and `2t + 1` of those two rows.
+DEVICE void multiply_tiles(float (&sums)[4], uint2 upper, uint2 lower, uint2 column) {
+#define MMA(shape, a, b) "mma.sync.aligned." shape ".row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {" a "}, {" b "}, {%0,%1,%2,%3};"
+    asm volatile(BEFORE_SM(80, MMA("m16n8k8", "%4,%5", "%8") MMA("m16n8k8", "%6,%7", "%9"))
+                 FROM_SM(80, MMA("m16n8k16", "%4,%5,%6,%7", "%8,%9"))
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x), "r"(column.y));
+#undef MMA
 }

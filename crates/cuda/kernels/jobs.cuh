@@ -11,6 +11,7 @@ struct Job : MatmulJob {
 
     template <class Launch>
     DEVICE Job(const Launch& l, u32 table, u32 index, u32 columns) : MatmulJob((&as<MatmulJob>(l.tables + table))[index]) {
+        if (choice != NONE) await_inputs();
         slot = l.data + 16ull * expert_stride * (choice == NONE ? 0 : u32(l.scratch[choice]));
         matrix = {slot + 16ull * codes, slot + 16ull * scales, slot + 16ull * biases, rows, columns, l.shape, l.tables + l.shape.grid};
     }
@@ -23,10 +24,7 @@ struct Job : MatmulJob {
         return scale == NONE ? 1 : as<float>(slot + 16ull * scale);
     }
 
-    DEVICE void write(float* scratch, u32 input, u32 row, float sum) const {
-        if (input >= inputs || row >= rows) return;
-        sum *= own_scale();
-        if (bias != NONE) sum += float_at(Float(bias_type), slot + 16ull * bias, row);
-        scratch[output + input * stride + row] = sum;
+    DEVICE float bias_of(u32 row) const {
+        return bias == NONE ? 0 : float_at(Float(bias_type), slot + 16ull * bias, row);
     }
 };

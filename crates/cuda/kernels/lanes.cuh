@@ -19,6 +19,7 @@ DEVICE float apply(Function function, float x) {
 }
 
 KERNEL(THREADS) map_lanes(const Launch<MapParams, AnyShape> l) {
+    await_inputs();
     const MapParams& p = l.p;
     const u32 at = blockIdx.x * THREADS + threadIdx.x, row = blockIdx.y, group = at / p.lanes, lane = at % p.lanes;
     if (group >= p.groups) return;
@@ -33,6 +34,7 @@ KERNEL(THREADS) map_lanes(const Launch<MapParams, AnyShape> l) {
 
 // A block norms one group of one row.
 KERNEL(THREADS) norm_groups(const Launch<NormParams, AnyShape> l) {
+    await_inputs();
     const NormParams& p = l.p;
     auto input = [&](u32 lane) { return value_of(l, p.input, blockIdx.y, blockIdx.x, lane); };
     float mean[1] = {}, squares = 0;
@@ -51,6 +53,7 @@ KERNEL(THREADS) norm_groups(const Launch<NormParams, AnyShape> l) {
 
 // A thread turns one pair.
 KERNEL(THREADS) rotate_heads(const Launch<RotateParams, AnyShape> l) {
+    await_inputs();
     const RotateParams& p = l.p;
     const u32 at = blockIdx.x * THREADS + threadIdx.x, head = at / p.pairs, pair = at % p.pairs;
     if (head >= p.groups) return;
@@ -62,6 +65,7 @@ KERNEL(THREADS) rotate_heads(const Launch<RotateParams, AnyShape> l) {
 
 // A thread takes one row.
 KERNEL(THREADS) connect_streams(const Launch<ConnectParams, AnyShape> l) {
+    await_inputs();
     const ConnectParams& p = l.p;
     const u32 row = blockIdx.x * THREADS + threadIdx.x, n = p.streams;
     if (row >= p.rows) return;

@@ -4,6 +4,7 @@
 #include "delta.cuh"
 #include "entries.cuh"
 #include "lanes.cuh"
+#include "logits.cuh"
 #include "receipt.cuh"
 #include "routing.cuh"
 #include "rows.cuh"

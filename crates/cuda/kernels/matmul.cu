@@ -4,10 +4,14 @@
 #include "gemv.cuh"
 
 KERNEL(VECTOR_THREADS) gemv(const Launch<MatmulParams, Groups> l) {
-    multiply_vector<FORMAT>(l);
+    multiply_vectors<FORMAT, 1>(l);
 }
 
-KERNEL(THREADS) gemm(const Launch<MatmulParams, Groups> l) {
+KERNEL(VECTOR_THREADS) gemv_batch(const Launch<MatmulParams, Groups> l) {
+    multiply_vectors<FORMAT, 4>(l);
+}
+
+KERNEL(MATRIX_THREADS) gemm(const Launch<MatmulParams, Groups> l) {
     multiply_matrix<FORMAT>(l);
 }
 
@@ -30,6 +34,7 @@ DEVICE void decode_row(const Matrix& m, u32 row, float scale, float* values) {
 
 // A block starts one row of the residual.
 KERNEL(THREADS) embed(const Launch<EmbedParams, Groups> l) {
+    await_inputs();
     const Job job(l, l.p.job, 0, l.p.hidden_size);
     const u32* pair = l.tables + job.list + 2 * blockIdx.x;
     decode_row<FORMAT>(job.matrix, pair[1], l.p.scale * job.own_scale(), l.scratch + job.output + pair[0] * l.p.hidden_size);

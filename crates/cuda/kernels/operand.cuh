@@ -4,6 +4,25 @@
 
 #include "common.cuh"
 
+// A materialized row is divided by this, because trained models have activations beyond the range of f16.
+constexpr float HEADROOM = 16;
+
+// Eight floats as f16, and what that rounding lost. A materialized row has all its first parts, and
+// then all its second ones.
+struct Split {
+    uint4 parts[2];
+
+    DEVICE Split(float4 first, float4 last) {
+        pair(first.x, first.y, &uint4::x), pair(first.z, first.w, &uint4::y);
+        pair(last.x, last.y, &uint4::z), pair(last.z, last.w, &uint4::w);
+    }
+
+    DEVICE void pair(float low, float high, u32 uint4::*word) {
+        u32 near = parts[0].*word = saturated_halves(low, high);
+        parts[1].*word = halves(low - from_half(near), high - from_half(near >> 16));
+    }
+};
+
 struct Operand : OperandParams {
     DEVICE u32 row_at(u32 row) const {
         return start + row * columns * (up ? 2 : 1);
@@ -24,9 +43,11 @@ struct Operand : OperandParams {
         return norm == NONE ? a : a * as<float4>(vectors + norm + column);
     }
 
-    template <u32 BLOCK>
-    DEVICE float scale(float squares) const {
-        return norm == NONE ? 1 : inverse_rms<BLOCK>(squares, columns, epsilon);
+    // Turns each thread's sums of squares into those scales. A kernel may call it once.
+    template <u32 BLOCK, u32 COUNT>
+    DEVICE void into_scales(float (&squares)[COUNT]) const {
+        if (norm != NONE) block_sums<BLOCK>(squares);
+        UNROLL for (float& it : squares) it = norm == NONE ? 1 : rsqrtf(it / columns + epsilon);
     }
 
     DEVICE float gate(float x, float up_value) const {

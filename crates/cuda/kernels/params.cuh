@@ -180,6 +180,14 @@ struct SoftcapParams {
     f32 cap;
 };
 
+struct ShortlistParams {
+    Offset logits;
+    u32 vocabulary;
+    u32 chunks;
+    Offset output;
+    u32 stride;
+};
+
 struct ReceiptParams {
     Offset numbers;
     Offset receipt;

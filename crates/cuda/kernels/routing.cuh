@@ -16,6 +16,7 @@ DEVICE float score_of(const TopKParams& p, float logit, float peak) {
 // A block takes one row. An expert's rank is the number of those that beat it.
 KERNEL(THREADS) top_k(const Launch<TopKParams, AnyShape> l) {
     __shared__ u32 best[MAX_TOP_K];
+    await_inputs();
     const TopKParams& p = l.p;
     const float* logits = l.scratch + p.logits + blockIdx.x * p.experts;
     // A score rises with its logit, so only biases can change the order.
@@ -58,6 +59,8 @@ KERNEL(THREADS) weighted_sum(const Launch<WeightedSumParams, AnyShape> l) {
     const u32 lane = blockIdx.x * THREADS + threadIdx.x;
     if (lane >= p.hidden_size) return;
     const SumRow own = (&as<SumRow>(l.tables + p.rows))[blockIdx.y];
+    prefetch(l.tables + own.terms);
+    await_inputs();
     float& target = l.scratch[p.sums + own.row * p.hidden_size + lane];
     float sum = own.begun ? target : 0;
     _Pragma("unroll 8") for (u32 term = 0; term < own.count; term++) {

@@ -1,4 +1,4 @@
-// Kernels on whole rows of the residual, and of logits.
+// Kernels on whole rows of the residual.
 
 #pragma once
 
@@ -7,19 +7,21 @@
 // These are a chain of dependent loads, so a thread should have one turn.
 constexpr u32 ROW_THREADS = 1024;
 
-// A block norms or gates one row.
+// A block norms or gates one row, and splits it into f16.
 KERNEL(THREADS) materialize(const Launch<MaterializeParams, AnyShape> l) {
+    await_inputs();
     const Operand operand{l.p.operand};
     const float* row = l.scratch + operand.row_at(blockIdx.x);
-    float* target = l.scratch + l.p.output + blockIdx.x * operand.columns;
-    float squares = 0;
-    for (u32 at = 4 * threadIdx.x; at < operand.columns; at += 4 * THREADS) {
-        as<float4>(target + at) = operand.quad(row, l.vectors, at, squares);
+    float scale[1] = {}, unused = 0;
+    for (u32 at = 4 * threadIdx.x; at < operand.columns && operand.norm != NONE; at += 4 * THREADS) {
+        operand.quad(row, l.vectors, at, scale[0]);
     }
-    if (operand.norm == NONE) return;
-    const float scale = operand.scale<THREADS>(squares);
-    for (u32 at = 4 * threadIdx.x; at < operand.columns; at += 4 * THREADS) {
-        as<float4>(target + at) = as<float4>(target + at) * scale;
+    operand.into_scales<THREADS>(scale);
+    auto quad = [&](u32 at) { return operand.quad(row, l.vectors, at, unused) * (scale[0] / HEADROOM); };
+    uint4* target = &as<uint4>(l.scratch + l.p.output + blockIdx.x * operand.columns);
+    for (u32 octet = threadIdx.x; octet < operand.columns / 8; octet += THREADS) {
+        const Split split(quad(8 * octet), quad(8 * octet + 4));
+        target[octet] = split.parts[0], target[operand.columns / 8 + octet] = split.parts[1];
     }
 }
 
@@ -35,6 +37,12 @@ KERNEL(ROW_THREADS) add_residual(const Launch<AddResidualParams, AnyShape> l) {
     auto weights = [&](u32 norm, u32 at) { return norm == NONE ? float4{1, 1, 1, 1} : as<float4>(l.vectors + norm + at); };
     auto inverse = [&](u32 norm, float squares) { return norm == NONE ? 1 : rsqrtf(squares / p.hidden_size + p.epsilon); };
 
+    each_quad([&](u32 at) {
+        auto fetch = [&](u32 norm) { if (norm != NONE) prefetch(l.vectors + norm + at); };
+        fetch(p.first_norm), fetch(p.second_norm), fetch(p.norm);
+    });
+    await_inputs();
+
     // The squares of the sum follow from those of its terms, so one pass does for all three norms.
     float sums[5] = {};
     each_quad([&](u32 at) {
@@ -42,8 +50,6 @@ KERNEL(ROW_THREADS) add_residual(const Launch<AddResidualParams, AnyShape> l) {
         sums[0] += dot(a, a), sums[1] += dot(b, b);
         a = a * weights(p.first_norm, at), b = b * weights(p.second_norm, at);
         sums[2] += dot(a, a), sums[3] += dot(a, b), sums[4] += dot(b, b);
-        prefetch(l.scratch + p.residual + blockIdx.x * p.hidden_size + at);
-        if (p.norm != NONE) prefetch(l.vectors + p.norm + at);
     });
     const float gate = p.gates == NONE ? 1 : sigmoid(l.scratch[p.gates + blockIdx.x]);
     const float scale = p.residual_scale == NONE ? 1 : l.vectors[p.residual_scale];
@@ -55,13 +61,4 @@ KERNEL(ROW_THREADS) add_residual(const Launch<AddResidualParams, AnyShape> l) {
         float4& residual = as<float4>(l.scratch + p.residual + blockIdx.x * p.hidden_size + at);
         residual = ((p.replaces ? float4{} : residual) + sum * weights(p.norm, at) * branch_scale) * scale;
     });
-}
-
-// Scales logits, and then limits them with a tanh if there is a cap.
-KERNEL(THREADS) softcap(const Launch<SoftcapParams, AnyShape> l) {
-    const u32 token = blockIdx.x * THREADS + threadIdx.x;
-    if (token >= l.p.vocabulary) return;
-    float& logit = l.scratch[l.p.logits + blockIdx.y * l.p.vocabulary + token];
-    const float scaled = logit * l.p.scale;
-    logit = l.p.cap != 0 && isfinite(scaled) ? l.p.cap * tanhf(scaled / l.p.cap) : scaled;
 }

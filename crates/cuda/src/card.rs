@@ -13,18 +13,21 @@ use siskin_gpu::{Adapter, Device, DeviceError, Kind};
 
 use crate::device::Cuda;
 use crate::driver::{Result, ask, call};
+use crate::target::Target;
 
 /// CUDA 12.2, whose compiler made the PTX.
 const OLDEST_DRIVER: i32 = 12020;
-const TURING: (i32, i32) = (7, 5);
 
 /// A card that has not been opened.
+#[derive(Clone)]
 pub struct Card {
     pub(crate) handle: CUdevice,
     name: String,
     kind: Kind,
     memory_bytes: u64,
     pub(crate) capability: (i32, i32),
+    /// None if the card is too old.
+    target: Option<Target>,
 }
 
 impl Card {
@@ -50,6 +53,7 @@ impl Card {
             let handle = ask!(cuDeviceGet(index))?;
             call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, handle))?;
             let attribute = |which| ask!(cuDeviceGetAttribute(which, handle));
+            let capability = (attribute(MAJOR)?, attribute(MINOR)?);
             Ok(Self {
                 handle,
                 name: CStr::from_bytes_until_nul(&name)
@@ -58,7 +62,8 @@ impl Card {
                     .into(),
                 kind: if attribute(INTEGRATED)? == 0 { Kind::Discrete } else { Kind::Integrated },
                 memory_bytes: ask!(cuDeviceTotalMem_v2(handle))? as u64,
-                capability: (attribute(MAJOR)?, attribute(MINOR)?),
+                capability,
+                target: Target::of(capability, ask!(cuDriverGetVersion())?),
             })
         }
     }
@@ -77,11 +82,14 @@ impl Adapter for Card {
         (self.kind == Kind::Discrete).then_some(self.memory_bytes)
     }
 
+    fn fallback(&self) -> Option<Box<dyn Adapter>> {
+        Some(Box::new(Self { target: Some(self.target?.previous()?), ..self.clone() }))
+    }
+
     fn open(&self) -> std::result::Result<Arc<dyn Device>, DeviceError> {
-        if self.capability < TURING {
-            return Err(DeviceError::TooOldForCuda { device: self.name() });
-        }
+        let target =
+            self.target.ok_or_else(|| DeviceError::TooOldForCuda { device: self.name() })?;
         let failed = |cause| DeviceError::Open { device: self.name(), cause };
-        Ok(Arc::new(Cuda::open(self).map_err(failed)?))
+        Ok(Arc::new(Cuda::open(self, target).map_err(failed)?))
     }
 }

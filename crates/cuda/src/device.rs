@@ -9,7 +9,7 @@ use cudarc::driver::sys::{
 use parking_lot::Mutex;
 use siskin_gpu::{
     Adapter, Address, Bindings, Buffer, Device, Dispatch, Fence, HostPages, Kind, Memory,
-    Properties, Submission,
+    Properties, Region, Submission,
 };
 
 use crate::Card;
@@ -17,6 +17,7 @@ use crate::driver::{Result, ask, call, check};
 use crate::fences::Fences;
 use crate::launch::{Graph, Launch};
 use crate::modules::Modules;
+use crate::target::Target;
 
 /// The driver's libraries, its context, and its compiler.
 const DRIVER_BYTES: u64 = 320 << 20;
@@ -31,8 +32,8 @@ enum Allocation {
     Host(Arc<HostPages>),
 }
 
-#[derive(Default)]
 struct State {
+    target: Target,
     buffers: Vec<Allocation>,
     fences: Fences,
     graphs: HashMap<(Bindings, Vec<Dispatch>), Graph>,
@@ -56,7 +57,7 @@ unsafe impl Send for Cuda {}
 unsafe impl Sync for Cuda {}
 
 impl Cuda {
-    pub fn open(card: &Card) -> Result<Self> {
+    pub fn open(card: &Card, target: Target) -> Result<Self> {
         // SAFETY: the driver has been initialised, and each call has the context that it needs.
         unsafe {
             let context = ask!(cuDevicePrimaryCtxRetain(card.handle))?;
@@ -69,7 +70,7 @@ impl Cuda {
             Ok(Self {
                 properties: Properties {
                     description: format!("{} (CUDA)", card.name()),
-                    kernels: "its CUDA kernels".into(),
+                    kernels: format!("CUDA kernels for {target:?}"),
                     driver: format!(
                         "{:?} {} {}",
                         card.capability,
@@ -88,7 +89,7 @@ impl Cuda {
                 context,
                 kernels: stream()?,
                 copies: stream()?,
-                state: Mutex::default(),
+                state: Mutex::new(State::new(target)),
                 failure: OnceLock::new(),
             })
         }
@@ -106,6 +107,11 @@ impl Cuda {
 }
 
 impl State {
+    fn new(target: Target) -> Self {
+        let (buffers, fences, graphs, modules) = Default::default();
+        Self { target, buffers, fences, graphs, modules }
+    }
+
     fn add(&mut self, allocation: Allocation) -> Buffer {
         self.buffers.push(allocation);
         Buffer(self.buffers.len() - 1)
@@ -142,7 +148,7 @@ impl State {
             if self.graphs.len() == MAX_GRAPHS {
                 self.graphs.clear();
             }
-            let graph = Graph::new(&self.launches(submission)?)?;
+            let graph = Graph::new(&self.launches(submission)?, self.target >= Target::Hopper)?;
             self.graphs.entry(key).or_insert(graph).run(stream)
         }
     }
@@ -151,7 +157,7 @@ impl State {
         let Bindings { scratch, vectors, tables } = submission.bindings;
         let launch = |dispatch: &Dispatch| {
             // SAFETY: the caller's promise.
-            let function = unsafe { self.modules.function(&dispatch.kernel) }?;
+            let function = unsafe { self.modules.function(dispatch, self.target) }?;
             let buffers = [scratch, vectors, tables, dispatch.data.unwrap_or(scratch)];
             Ok(Launch::new(function, dispatch, buffers.map(|buffer| self.address(buffer.at(0)))))
         };
@@ -192,6 +198,14 @@ impl Device for Cuda {
         self.attempt(|| unsafe {
             call!(cuMemcpyHtoDAsync_v2(target, source, bytes.len(), self.kernels))
         });
+    }
+
+    fn clear(&self, regions: &[Region]) {
+        for &Region { start, length } in regions {
+            let start = self.state.lock().address(start);
+            // SAFETY: the buffer outlives the stream's work.
+            self.attempt(|| unsafe { call!(cuMemsetD8Async(start, 0, length, self.kernels)) });
+        }
     }
 
     fn finish_writes(&self) {
@@ -245,7 +259,7 @@ impl Device for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        let state = std::mem::take(&mut *self.state.lock());
+        let state = std::mem::replace(self.state.get_mut(), State::new(Target::Turing));
         // SAFETY: nothing is freed before the streams are idle, and the context goes last. A
         // failure here leaves nothing to be done.
         unsafe {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::{from_ref, null_mut};
 
 use cudarc::driver::sys::{
-    CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUgraphExec, CUstream,
+    CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUgraphEdgeData, CUgraphExec, CUstream,
 };
 use siskin_gpu::{Dispatch, Kernel, Shape, params};
 use siskin_model::{DeltaHeads, Format};
@@ -69,10 +69,14 @@ impl Launch {
 pub struct Graph(CUgraphExec);
 
 impl Graph {
+    /// With `overlaps`, each launch may start once the one before it has called `await_inputs`.
+    ///
     /// # Safety
     ///
     /// As for [`Launch::run`], until this is dropped.
-    pub unsafe fn new(launches: &[Launch]) -> Result<Self> {
+    pub unsafe fn new(launches: &[Launch], overlaps: bool) -> Result<Self> {
+        const PROGRAMMATIC: CUgraphEdgeData =
+            CUgraphEdgeData { from_port: 1, to_port: 0, type_: 1, reserved: [0; 5] };
         // SAFETY: the driver copies each argument, and the instance outlives the graph.
         unsafe {
             let graph = ask!(cuGraphCreate(0))?;
@@ -89,8 +93,13 @@ impl Graph {
                     kernelParams: arguments.as_mut_ptr(),
                     ..std::mem::zeroed()
                 };
-                let after = previous.as_slice();
-                ask!(cuGraphAddKernelNode_v2(graph, after.as_ptr(), after.len(), &node)).map(Some)
+                let after = if overlaps { &[] } else { previous.as_slice() };
+                let node =
+                    ask!(cuGraphAddKernelNode_v2(graph, after.as_ptr(), after.len(), &node))?;
+                if let Some(previous) = previous.filter(|_| overlaps) {
+                    call!(cuGraphAddDependencies_v2(graph, &previous, &node, &PROGRAMMATIC, 1))?;
+                }
+                Ok(Some(node))
             });
             let instance = chain.and_then(|_| ask!(cuGraphInstantiateWithFlags(graph, 0)));
             call!(cuGraphDestroy(graph)).and(instance.map(Self))
@@ -113,22 +122,35 @@ impl Drop for Graph {
     }
 }
 
+pub fn entry_point(dispatch: &Dispatch) -> &'static str {
+    match dispatch.kernel {
+        Kernel::Gemv(..) if dispatch.extent[1] > 1 => "gemv_batch",
+        kernel => kernel.name(),
+    }
+}
+
 /// The grid of blocks and the threads of each, as the kernels' sources expect them.
 fn geometry(&Dispatch { kernel, extent: [x, y, z], .. }: &Dispatch) -> ([u32; 3], [u32; 2]) {
     const THREADS: u32 = 256;
     let grid = match kernel {
         Kernel::Gemv(format, params) => {
-            let (step, rows) = if format.block() == 1 { (4, 1) } else { (32, 2) };
+            let (step, rows) =
+                if format.block() == 1 { (4, 1) } else { (32, if y > 1 { 4 } else { 2 }) };
             // Each lane of a team should have some four steps along a row.
             let team = (params.operand.columns / step).div_ceil(4).next_power_of_two().clamp(8, 32);
-            return ([x.div_ceil(512 / team * rows), y, z], [team, 512 / team]);
+            return ([x.div_ceil(512 / team * rows), y.div_ceil(4), z], [team, 512 / team]);
         }
         Kernel::AddResidual(_) => return ([x, y, z], [1024, 1]),
-        Kernel::Gemm(..) => [x.div_ceil(128), y.div_ceil(64), z],
+        Kernel::Gemm(format, _) => {
+            let rows = if format.block() == 1 { 64 } else { 128 };
+            return ([x.div_ceil(rows), y.div_ceil(64), z], [128, 1]);
+        }
         Kernel::Attention(heads, params) if params.consecutive != 0 => {
             [x, (y * heads.group() as u32).div_ceil(16), z]
         }
-        Kernel::DeltaRule(..) => [x.div_ceil(THREADS / 32), y, z],
+        Kernel::DeltaRule(..) | Kernel::Summarize(_) | Kernel::Shortlist(_) => {
+            [x.div_ceil(THREADS / 32), y, z]
+        }
         Kernel::Conv(..)
         | Kernel::WeightedSum(_)
         | Kernel::Softcap(_)

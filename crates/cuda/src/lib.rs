@@ -11,5 +11,6 @@ mod driver;
 mod fences;
 mod launch;
 mod modules;
+mod target;
 
 pub use card::Card;

@@ -4,10 +4,12 @@ use std::collections::HashMap;
 use std::ffi::CString;
 
 use cudarc::driver::sys::{CUfunction, CUmodule};
-use siskin_gpu::{Kernel, Shape};
+use siskin_gpu::{Dispatch, Shape};
 use siskin_model::Format;
 
 use crate::driver::{Result, ask, call};
+use crate::launch::entry_point;
+use crate::target::Target;
 
 macro_rules! embedded {
     ($($name:ident)*) => {
@@ -33,18 +35,18 @@ impl Modules {
     /// # Safety
     ///
     /// The same context must be current in every call, and when this is dropped.
-    pub unsafe fn function(&mut self, kernel: &Kernel) -> Result<CUfunction> {
-        let key = (kernel.name(), kernel.shape());
+    pub unsafe fn function(&mut self, dispatch: &Dispatch, target: Target) -> Result<CUfunction> {
+        let key @ (entry, shape) = (entry_point(dispatch), dispatch.kernel.shape());
         if let Some(&function) = self.functions.get(&key) {
             return Ok(function);
         }
-        let name = match kernel.shape() {
+        let name = match shape {
             Shape::Weights(format) => module_name(format),
             _ => "layers".into(),
         };
-        let entry = CString::new(kernel.name()).expect("a name is text");
+        let entry = CString::new(entry).expect("a name is text");
         if !self.loaded.contains_key(&name) {
-            let text = CString::new(ptx(&name)).expect("PTX is text");
+            let text = CString::new(target.specialise(ptx(&name))).expect("PTX is text");
             // SAFETY: the text ends in a zero.
             self.loaded
                 .insert(name.clone(), unsafe { ask!(cuModuleLoadData(text.as_ptr().cast())) }?);
@@ -87,12 +89,19 @@ mod tests {
     #[test]
     fn every_format_has_its_kernels() {
         for format in siskin_model::testing::formats() {
-            for name in ["embed", "gemv", "gemm"] {
+            for name in ["embed", "gemv", "gemv_batch", "gemm"] {
                 assert!(
                     ptx(&module_name(format)).contains(&format!(".entry {name}(")),
                     "{format:?}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn every_kernel_awaits_the_one_before_it() {
+        for kernel in PTX.iter().flat_map(|(_, ptx)| ptx.split(".entry ").skip(1)) {
+            assert!(kernel.contains("griddepcontrol.wait"), "{}", &kernel[..30]);
         }
     }
 

@@ -28,6 +28,9 @@ pub trait Backend: Footprint {
     /// for a prompt, and a preempted request decodes its answer again.
     const PHASES_AGREE: bool;
 
+    /// Whether it has [`Head::shortlists`].
+    const HAS_SHORTLISTS: bool = false;
+
     /// Takes the model's small tensors, and sets up the plan's scratch and KV caches.
     fn load(self, vectors: Vec<Vec<f32>>, plan: &Plan) -> Result<Self::Compute>;
 }
@@ -64,8 +67,9 @@ pub trait KvStore {
     /// done, since later rows overwrite them.
     fn rewind(&mut self, _sequence: usize, _rows: usize) {}
 
-    /// Empties a sequence's cache, and gives back what memory it can.
-    fn free(&mut self, sequence: usize) -> Result<()>;
+    /// Says that a sequence needs `length` positions, before any of them is written. With none, nothing
+    /// is left of what it held.
+    fn resize(&mut self, sequence: usize, length: usize) -> Result<()>;
 }
 
 /// A back end with a model loaded.
@@ -76,6 +80,16 @@ pub trait Compute: KvStore + Send {
 
     /// Makes a slot of each size, side by side as far as the device allows.
     fn slots(&mut self, sizes: &[usize], purpose: Purpose) -> Result<Vec<Self::Slot>>;
+
+    /// Makes paged slots in the KV cache's own memory, for as many of the first sizes as fit.
+    fn lend_slots(&mut self, _sizes: &[usize]) -> Vec<Self::Slot> {
+        Vec::new()
+    }
+
+    /// How many of the first of those the caches leave free at their present sizes.
+    fn lent_slots(&self) -> usize {
+        0
+    }
 
     /// Starts a batch, or returns to one that was paused.
     fn begin(&mut self, batch: &Batch) -> Result<()>;
@@ -115,9 +129,7 @@ pub trait Compute: KvStore + Send {
 /// The second half of a layer: a dense MLP, routed experts, or both on the same input.
 pub trait FeedForward<S> {
     /// Runs the router. No other call of a layer waits for the device.
-    ///
-    /// If the layer's experts all lie in a row of fixed slots, `resident` has the first and the last.
-    fn route(&mut self, router: &S, resident: Option<[&S; 2]>) -> Result<Routed>;
+    fn route(&mut self, router: &S, residency: Residency<S>) -> Result<Routed>;
 
     /// In place of [`Self::route`], for an engine that chooses the experts by itself.
     fn router_logits(&mut self, router: &S) -> Result<Vec<f32>>;
@@ -129,6 +141,14 @@ pub trait FeedForward<S> {
 
     /// Adds the dense MLP and the experts, whichever the layer has, to the residual.
     fn finish(self) -> Result<()>;
+}
+
+/// Where a layer's experts are.
+pub enum Residency<'a, S> {
+    /// In a row of fixed slots, of which these are the first and the last.
+    Fixed([&'a S; 2]),
+    /// In a cache. If the next layer's will be predicted, a device may do that now, with its router.
+    Paged { next_router: Option<&'a S> },
 }
 
 pub enum Routed {
@@ -159,11 +179,30 @@ pub struct ExpertWork<'a, S> {
 }
 
 /// The output projection, a slice of the vocabulary at a time.
-pub trait Head<'a, S> {
+pub trait Head<'a, S>: Sized {
     fn project(&mut self, slice: &VocabSlice, slot: &S) -> Result<()>;
 
     /// Returns the logits, one row after another.
     fn finish(self) -> Result<&'a mut [f32]>;
+
+    /// In place of [`Self::finish`], for a device from which all the logits would be slow to come.
+    fn shortlists(self) -> Result<Vec<Shortlist>> {
+        unreachable!("this back end has none")
+    }
+}
+
+/// What a sampler with a small top-k needs of a row of logits.
+pub struct Shortlist {
+    /// The likeliest tokens and some others, in ascending order.
+    pub tokens: Vec<u32>,
+    pub logits: Vec<f32>,
+    /// The sum of `exp(logit - highest logit)` over the whole vocabulary.
+    pub total_weight: f64,
+}
+
+impl Shortlist {
+    /// It has this many of the likeliest tokens.
+    pub const LEAST: usize = 64;
 }
 
 /// What slots are for.

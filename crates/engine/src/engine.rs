@@ -13,14 +13,13 @@ use crate::batch::divided;
 use crate::experts::{ExpertCache, RouterData};
 use crate::forward::Forward;
 use crate::plan::extents;
-use crate::prefetch::Prefetch;
 use crate::profile::Profiler;
 use crate::table::{TOKENS_AT_ONCE, TableReader};
 use crate::weights::Weights;
 use crate::{
     Backend, Batch, Breakdown, Compute, Error, Executor, ExpertState, HostMemory, InputSpan,
     KvCache, KvStore, LOGIT_ROWS, LayerGroup, Monitor, Phase, Plan, Profile, Result, Sequence,
-    Span, Statistics, check_known,
+    Shortlist, Span, Statistics, check_known,
 };
 
 const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
@@ -107,7 +106,7 @@ impl<B: Backend> Engine<B> {
         Ok(Self {
             access,
             forward: Forward {
-                prefetch: [Prefetch::new(reading.prefetch); 2],
+                prefetch: (reading.prefetch && !weights.experts.is_fixed).then(Default::default),
                 profiler: Profiler::new(&spec, storage),
                 spec,
                 compute,
@@ -140,7 +139,8 @@ impl<B: Backend> Engine<B> {
     /// total never passes the budget. Returns with dense weights still to be filled in.
     fn divide(&mut self, more_bytes: usize) {
         let division = self.division(more_bytes);
-        self.forward.weights.experts.pool.resize(division.expert_slots.min(self.expert_limit));
+        let expert_slots = division.expert_slots + self.forward.compute.lent_slots();
+        self.forward.weights.experts.pool.resize(expert_slots.min(self.expert_limit));
         self.forward.weights.dense.resize(&division);
     }
 
@@ -242,6 +242,7 @@ impl<B: Backend> Executor for Engine<B> {
             spans.push(Span { sequence: input.sequence, rows, first_position: sequence.written });
             tokens.extend(input.tokens);
             sequence.write_until(&self.groups, sequence.written + input.tokens.len());
+            self.forward.compute.resize(input.sequence, sequence.allocated)?;
         }
         assert!((1..=self.plan.chunk).contains(&tokens.len()), "the step fits the plan");
 
@@ -296,6 +297,15 @@ impl<B: Backend> Executor for Engine<B> {
         let finite = logits.iter().fold(true, |finite, logit| finite & logit.is_finite());
         if finite { Ok(logits) } else { Err(Error::NotFinite) }
     }
+
+    fn has_shortlists(&self) -> bool {
+        B::HAS_SHORTLISTS
+    }
+
+    fn shortlists(&mut self, rows: &[u32]) -> Result<Vec<Shortlist>> {
+        assert!(self.current.is_none() && rows.len() <= LOGIT_ROWS);
+        self.forward.shortlists(rows)
+    }
 }
 
 impl<B: Backend> KvCache for Engine<B> {
@@ -310,14 +320,16 @@ impl<B: Backend> KvCache for Engine<B> {
     fn restore_prefix(&mut self, index: usize, tokens: &[u32]) -> Result<Vec<Range<usize>>> {
         self.cancel(index);
         let sequence = &mut self.sequences[index];
+        let held = sequence.allocated;
         let missing = sequence.restore_prefix(&self.groups, tokens);
-        if tokens.is_empty()
-            && sequence.allocated > 0
-            && self.forward.compute.footprint().is_elastic()
-        {
-            self.forward.compute.free(index)?;
-            sequence.allocated = 0;
-        } else if missing.iter().any(|positions| !positions.is_empty()) {
+        // The CPU can give back only a whole cache.
+        if tokens.is_empty() || !self.forward.compute.footprint().is_elastic() {
+            sequence.allocated = tokens.len();
+        }
+        if sequence.allocated != held {
+            self.forward.compute.resize(index, sequence.allocated)?;
+        }
+        if missing.iter().any(|positions| !positions.is_empty()) {
             self.rebalance(0)?;
         }
         Ok(missing)

@@ -4,7 +4,9 @@ use siskin_model::{Experts, Spec};
 use siskin_pager::{Pool, Presence, Slot, Traffic};
 
 use crate::routing::{Routing, weigh};
-use crate::{Batch, Choice, ExpertSum, ExpertWork, FeedForward, Phase, Result, Routed, choose};
+use crate::{
+    Batch, Choice, ExpertSum, ExpertWork, FeedForward, Phase, Residency, Result, Routed, choose,
+};
 
 /// What is left of an expert's frequency score one token later.
 const DECAY: f32 = 0.97;
@@ -67,6 +69,7 @@ impl<S: Slot> ExpertCache<S> {
         &mut self,
         moe: &Experts,
         router: &S,
+        next_router: Option<&S>,
         layer: &mut impl FeedForward<S>,
         batch: &Batch,
     ) -> Result<Option<Routing>> {
@@ -75,7 +78,11 @@ impl<S: Slot> ExpertCache<S> {
         } else {
             let slot =
                 |expert: usize| self.pool.resident(moe.units[expert].0).expect("it is fixed");
-            layer.route(router, self.is_fixed.then(|| [slot(0), slot(moe.units.len() - 1)]))?
+            let residency = match self.is_fixed {
+                true => Residency::Fixed([slot(0), slot(moe.units.len() - 1)]),
+                false => Residency::Paged { next_router },
+            };
+            layer.route(router, residency)?
         };
         let Routed::Choices(choices) = routed else {
             self.unseen_uses += (batch.rows() * moe.router.top_k) as u64;
@@ -114,11 +121,20 @@ impl<S: Slot> ExpertCache<S> {
         self.pool.decay_uses(DECAY.powi(batch.rows() as i32));
     }
 
-    /// Starts to read the likeliest of the experts that a router is predicted to choose.
-    pub fn prefetch(&mut self, moe: &Experts, logits: &[f32], batch: &Batch) {
+    /// Starts to fetch the likeliest of the experts that a router is predicted to choose.
+    pub fn prefetch(&mut self, moe: &Experts, logits: &[f32], batch: &Batch, from_disk: bool) {
         let likeliest =
             Routing::new(moe.router.top_k, &self.choose(moe, logits, batch)).by_weight();
-        self.pool.prefetch(likeliest.map(|expert| moe.units[expert].0));
+        // A copy to a card cannot be withdrawn, and a row's mixer lasts about as long as one.
+        let mut copies = 0..batch.rows();
+        let units = likeliest.map(|expert| moe.units[expert].0).filter(|&unit| {
+            match self.pool.presence(unit) {
+                Presence::Resident => true,
+                Presence::Backed => copies.next().is_some(),
+                Presence::OnDisk => from_disk,
+            }
+        });
+        self.pool.prefetch(Vec::from_iter(units));
     }
 
     /// Starts the reads, and scores each use as if the batch's rows had come one at a time.

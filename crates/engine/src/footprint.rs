@@ -45,6 +45,11 @@ pub trait Footprint {
         None
     }
 
+    /// Whether the KV cache, which it takes at once, holds experts wherever it is not in use.
+    fn lends_cache(&self) -> bool {
+        false
+    }
+
     /// Whether slots, caches and scratch take memory only while in use, so that the engine can
     /// move it between them.
     fn is_elastic(&self) -> bool;

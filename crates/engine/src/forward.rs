@@ -4,19 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use siskin_model::{Graph, Spec};
+use siskin_pager::Slot;
 
 use crate::dense::DenseWeights;
 use crate::prefetch::Prefetch;
 use crate::profile::{Profiler, Stage};
 use crate::weights::Weights;
-use crate::{Batch, Compute, FeedForward, Head, Result};
+use crate::{Batch, Compute, FeedForward, Head, Result, Shortlist};
 
 pub struct Forward<C: Compute> {
     pub spec: Arc<Spec>,
     pub compute: C,
     pub weights: Weights<C::Slot>,
-    /// By phase.
-    pub prefetch: [Prefetch; 2],
+    /// By phase, if experts are prefetched at all.
+    pub prefetch: Option<[Prefetch; 2]>,
     pub profiler: Profiler,
 }
 
@@ -32,7 +33,10 @@ impl<C: Compute> Forward<C> {
 
         let mut routing = None;
         if let Some(moe) = &layer.experts {
-            routing = experts.route(moe, dense.resident(moe.router.unit), &mut rest, batch)?;
+            let next = spec.layers.get(index + 1).and_then(|it| prefetch.and(it.experts.as_ref()));
+            let next_router = next.map(|next| dense.resident(next.router.unit));
+            let router = dense.resident(moe.router.unit);
+            routing = experts.route(moe, router, next_router, &mut rest, batch)?;
             profiler.lap(Stage::Router, dense, experts);
         }
         // From here on the disk is busy, and the device works on what it already has.
@@ -45,7 +49,9 @@ impl<C: Compute> Forward<C> {
             profiler.lap(Stage::Experts, dense, experts);
             let traffic = experts.traffic() - before;
             profiler.record(index, routing, traffic);
-            prefetch[batch.phase as usize].record(prediction_time, traffic);
+            if let Some(prefetch) = prefetch {
+                prefetch[batch.phase as usize].record(prediction_time, traffic);
+            }
         }
         rest.finish()?;
         run_graph(layer.epilogue.as_ref(), compute, dense, batch)
@@ -71,16 +77,13 @@ impl<C: Compute> Forward<C> {
     }
 
     pub fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {
-        let Self { spec, compute, weights: Weights { dense, experts }, profiler, .. } = self;
-        profiler.lap(None, dense, experts);
-        dense.announce(spec.head.slices.iter().map(|slice| slice.unit), &[]);
-        let mut head = compute.head(rows)?;
-        for slice in &spec.head.slices {
-            dense.with(slice.unit, |slot| head.project(slice, slot))?;
-        }
-        let logits = head.finish();
-        profiler.lap(Stage::Head, dense, experts);
-        logits
+        let Self { spec, compute, weights, profiler, .. } = self;
+        run_head(spec, weights, profiler, compute.head(rows)?, Head::finish)
+    }
+
+    pub fn shortlists(&mut self, rows: &[u32]) -> Result<Vec<Shortlist>> {
+        let Self { spec, compute, weights, profiler, .. } = self;
+        run_head(spec, weights, profiler, compute.head(rows)?, Head::shortlists)
     }
 
     /// Starts to read the streamed weights from this layer on.
@@ -89,17 +92,20 @@ impl<C: Compute> Forward<C> {
     }
 
     /// A mixer changes the residual little, so the router can name most experts before it.
-    /// Returns what that took, if it was tried.
+    /// Returns what that took, if it was for reading from the disk.
     fn prefetch_experts(&mut self, index: usize, batch: &Batch) -> Result<Option<Duration>> {
         let Self { spec, compute, weights: Weights { dense, experts }, prefetch, profiler } = self;
         profiler.lap(None, dense, experts);
-        let Some(moe) = &spec.layers[index].experts else { return Ok(None) };
-        if !prefetch[batch.phase as usize].is_due() {
+        let (Some(moe), Some(prefetch)) = (&spec.layers[index].experts, prefetch) else {
+            return Ok(None);
+        };
+        let from_disk = prefetch[batch.phase as usize].is_due();
+        if !from_disk && !experts.pool.is_backed() {
             return Ok(None);
         }
         let predicted = compute.predict_experts(index, dense.resident(moe.router.unit))?;
-        experts.prefetch(moe, &predicted, batch);
-        Ok(Some(profiler.lap(Stage::Router, dense, experts)))
+        experts.prefetch(moe, &predicted, batch, from_disk);
+        Ok(from_disk.then_some(profiler.lap(Stage::Router, dense, experts)))
     }
 }
 
@@ -114,4 +120,21 @@ fn run_graph<C: Compute>(
         Some(unit) => dense.with(unit, |slot| compute.run_graph(graph, Some(slot), batch)),
         None => compute.run_graph(graph, None, batch),
     }
+}
+
+fn run_head<'a, S: Slot, H: Head<'a, S>, T>(
+    spec: &Spec,
+    Weights { dense, experts }: &mut Weights<S>,
+    profiler: &mut Profiler,
+    mut head: H,
+    finish: impl FnOnce(H) -> Result<T>,
+) -> Result<T> {
+    profiler.lap(None, dense, experts);
+    dense.announce(spec.head.slices.iter().map(|slice| slice.unit), &[]);
+    for slice in &spec.head.slices {
+        dense.with(slice.unit, |slot| head.project(slice, slot))?;
+    }
+    let result = finish(head);
+    profiler.lap(Stage::Head, dense, experts);
+    result
 }

@@ -19,7 +19,8 @@ mod table;
 mod weights;
 
 pub use backend::{
-    Backend, Compute, ExpertSum, ExpertWork, FeedForward, Head, KvStore, Purpose, Routed,
+    Backend, Compute, ExpertSum, ExpertWork, FeedForward, Head, KvStore, Purpose, Residency,
+    Routed, Shortlist,
 };
 pub use batch::{Batch, Phase, Span};
 pub use engine::{Engine, ReadOptions};

@@ -1,4 +1,4 @@
-//! Decides whether prefetching experts pays on this machine and this text.
+//! Decides whether prefetching experts from the disk pays on this machine and this text.
 
 use std::time::Duration;
 
@@ -18,10 +18,6 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
-    pub fn new(allowed: bool) -> Self {
-        Self { resting: if allowed { 0 } else { usize::MAX }, ..Self::default() }
-    }
-
     /// Whether to prefetch in the layer that begins now.
     pub fn is_due(&mut self) -> bool {
         let due = self.resting == 0;
@@ -60,7 +56,7 @@ mod tests {
 
     #[test]
     fn it_stops_while_it_loses_and_returns_when_it_pays() {
-        let mut prefetch = Prefetch::new(true);
+        let mut prefetch = Prefetch::default();
         assert_eq!(prefetches(&mut prefetch, 10 * TRIAL, 5, 2), 10 * TRIAL);
         assert_eq!(prefetches(&mut prefetch, TRIAL + REST, 2, 2), TRIAL);
         assert_eq!(prefetches(&mut prefetch, TRIAL + REST, 0, 0), TRIAL);

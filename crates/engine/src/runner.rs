@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use siskin_pager::{Access, Presence, Traffic};
 
-use crate::{Breakdown, LayerGroup, Phase, Plan, Profile, Result, Sequence};
+use crate::{Breakdown, LayerGroup, Phase, Plan, Profile, Result, Sequence, Shortlist};
 
 /// Tokens to append to a sequence.
 #[derive(Clone, Copy)]
@@ -66,6 +66,12 @@ pub trait Executor {
 
     /// The logits of up to [`LOGIT_ROWS`](crate::LOGIT_ROWS) rows of the finished step.
     fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]>;
+
+    /// As [`Backend::HAS_SHORTLISTS`](crate::Backend::HAS_SHORTLISTS).
+    fn has_shortlists(&self) -> bool;
+
+    /// Like [`Self::logits`], for a back end that has them.
+    fn shortlists(&mut self, rows: &[u32]) -> Result<Vec<Shortlist>>;
 
     /// Runs a whole step.
     fn step(&mut self, phase: Phase, spans: &[InputSpan]) -> Result<()> {

@@ -24,8 +24,7 @@ impl<S: Slot> Weights<S> {
         let (largest, stream_slots) =
             (plan.during(compute.footprint(), 0, 1), plan.most_stream_slots(compute.footprint()));
         let host = plan.behind_card(compute.footprint()).unwrap_or_default();
-        let paged = |compute: &mut C, sizes: Vec<usize>, backing_sizes: Vec<usize>| {
-            let slots = compute.slots(&sizes, Purpose::Paged)?;
+        let backed = |compute: &mut C, slots: Vec<S>, backing_sizes: Vec<usize>| {
             let backing = compute.slots(&backing_sizes, Purpose::Backing)?;
             Result::<_>::Ok(Pool::backed(readers.clone(), slots, backing))
         };
@@ -34,7 +33,8 @@ impl<S: Slot> Weights<S> {
         let resident = Pool::new(readers.clone(), compute.slots(&resident, Purpose::Fixed)?);
         let [own, backing] =
             [stream_slots, host.stream_slots].map(|count| vec![plan.stream_slot_bytes; count]);
-        let mut dense = DenseWeights::new(plan, resident, paged(compute, own, backing)?);
+        let own = compute.slots(&own, Purpose::Paged)?;
+        let mut dense = DenseWeights::new(plan, resident, backed(compute, own, backing)?);
         dense.resize(&largest);
 
         let classes = &plan.classes;
@@ -42,11 +42,11 @@ impl<S: Slot> Weights<S> {
         let units =
             || layers().flat_map(|(moe, class)| moe.units.iter().map(move |unit| (unit.0, class)));
         if !plan.fixes_experts(compute.footprint()) {
-            let experts = paged(
-                compute,
-                classes.sizes(largest.expert_slots),
-                classes.sizes(host.expert_slots),
-            )?;
+            let mut slots = compute.slots(&classes.sizes(largest.expert_slots), Purpose::Paged)?;
+            if compute.footprint().lends_cache() {
+                slots.extend(compute.lend_slots(&classes.sizes(plan.expert_count)[slots.len()..]));
+            }
+            let experts = backed(compute, slots, classes.sizes(host.expert_slots))?;
             let experts = experts.with_classes(&classes.slots, units());
             // Reading pins memory, which Windows charges to the card, so allocating comes first.
             dense.fill()?;

@@ -9,24 +9,44 @@ use crate::Kernel;
 use crate::kv::TILE;
 use crate::matmul::{Inputs, Matmul};
 use crate::mixer::{MixerInput, pair_distance};
-use crate::params::{AttentionParams, AttentionRow, CombineParams, RopeParams};
+use crate::params::{AttentionParams, AttentionRow, CombineParams, Offset, RopeParams};
 use crate::recorder::Recorder;
-use crate::scratch::MAX_SPLITS;
+use crate::scratch::{MAX_SPLITS, STRIP};
 
 impl MixerInput<'_> {
     pub fn attention(&self, attention: &Attention, recorder: &mut Recorder, ubatch: Range<usize>) {
-        let Self { spec, cache, slot, batch, kv, .. } = *self;
-        let (heads, rope) = (attention.shape, &spec.ropes[attention.rope]);
         let queries = recorder.scratch.projected;
         let keys = queries + ubatch.len() * attention.query.rows;
         let values = keys + attention.value.map_or(0, |value| ubatch.len() * value.rows);
 
         let project =
-            |matrix, output| Matmul::new(matrix, slot, Inputs::Range(0..ubatch.len()), output);
+            |matrix, output| Matmul::new(matrix, self.slot, Inputs::Range(0..ubatch.len()), output);
         let matmuls = attention.projections().zip([queries, keys, values]);
         recorder.matmul(self.input, matmuls.map(|(matrix, output)| project(matrix, output)));
 
-        let spans = batch.runs(ubatch.clone(), |_| ubatch.len());
+        for strip in recorder.ubatches(ubatch.len(), 0, STRIP) {
+            let [queries, keys, values, output] = [
+                queries + strip.start * attention.query.rows,
+                keys + strip.start * attention.shape.kv_width(),
+                values + strip.start * attention.shape.kv_width(),
+                recorder.scratch.intermediate + strip.start * attention.shape.query_width(),
+            ];
+            let rows = ubatch.start + strip.start..ubatch.start + strip.end;
+            self.attend(attention, recorder, rows, [queries, keys, values], output);
+        }
+    }
+
+    fn attend(
+        &self,
+        attention: &Attention,
+        recorder: &mut Recorder,
+        strip: Range<usize>,
+        [queries, keys, values]: [Offset; 3],
+        output: Offset,
+    ) {
+        let Self { spec, cache, batch, kv, .. } = *self;
+        let (heads, rope) = (attention.shape, &spec.ropes[attention.rope]);
+        let spans = batch.runs(strip.clone(), |_| strip.len());
         let rows = Vec::from_iter(spans.iter().flat_map(|span| self.rows(attention, span)));
         let (rows, ring_tiles, cache) =
             (recorder.table(&rows), kv.ring_tiles(cache), Some(kv.buffer(cache)));
@@ -38,14 +58,14 @@ impl MixerInput<'_> {
             key_norm: recorder.vector(attention.key_norm),
             value_norm: attention.value_norm.into(),
             epsilon: spec.epsilon,
-            rotations: recorder.scratch.rotations[attention.rope] + ubatch.start * rope.pairs() * 2,
+            rotations: recorder.scratch.rotations[attention.rope] + strip.start * rope.pairs() * 2,
             pairs: rope.pairs() as u32,
             distance: pair_distance(rope),
             rows,
             ring_tiles: ring_tiles as u32,
         };
         let stored = attention.key.map_or(0, |_| 2 * heads.kv_heads);
-        let extent = [heads.query_heads + stored, ubatch.len(), 1];
+        let extent = [heads.query_heads + stored, strip.len(), 1];
         recorder.dispatch(Kernel::Rope(heads, params), cache, extent);
 
         // A prefill has a dispatch for each sequence. Decode takes any sequences together, and
@@ -55,12 +75,12 @@ impl MixerInput<'_> {
             Phase::Decode => {
                 let max_splits = MAX_SPLITS.min(ring_tiles);
                 let length = recorder.scratch.partial_rows / max_splits;
-                let starts = ubatch.clone().step_by(length);
-                (starts.map(|start| start..ubatch.end.min(start + length)).collect(), max_splits)
+                let starts = strip.clone().step_by(length);
+                (starts.map(|start| start..strip.end.min(start + length)).collect(), max_splits)
             }
         };
         for group in groups {
-            let skipped = group.start - ubatch.start;
+            let skipped = group.start - strip.start;
             let params = AttentionParams {
                 queries: queries + skipped * attention.query.rows,
                 partials: recorder.scratch.partials,
@@ -80,7 +100,7 @@ impl MixerInput<'_> {
                 max_splits: params.max_splits,
                 queries: params.queries,
                 sinks: recorder.vector(attention.sinks),
-                output: recorder.scratch.intermediate + skipped * heads.query_width(),
+                output: output + skipped * heads.query_width(),
             };
             let extent = [heads.query_heads * group.len(), 1, 1];
             recorder.dispatch(Kernel::Combine(heads, params), None, extent);

@@ -127,6 +127,10 @@ impl Footprint for Gpu {
         self.device.properties().working_set_bytes
     }
 
+    fn lends_cache(&self) -> bool {
+        !self.in_place
+    }
+
     fn is_elastic(&self) -> bool {
         false
     }

@@ -10,7 +10,7 @@ use siskin_model::graph::Value;
 use siskin_model::{CacheLayout, Graph, Merge, Mixer, VocabSlice};
 
 use crate::buffer::Region;
-use crate::feed_forward::Layer;
+use crate::feed_forward::{Layer, Prediction};
 use crate::graph::GraphRun;
 use crate::head::GpuHead;
 use crate::kv::KvPool;
@@ -30,12 +30,14 @@ pub struct GpuCompute {
     kv: KvPool,
     /// Of the batch.
     rows: usize,
+    prediction: Option<Prediction>,
 }
 
 impl Backend for Gpu {
     type Compute = GpuCompute;
 
     const PHASES_AGREE: bool = false;
+    const HAS_SHORTLISTS: bool = true;
 
     fn load(self, vectors: Vec<Vec<f32>>, plan: &Plan) -> Result<GpuCompute> {
         let scratch = Scratch::new(&self.spec, plan.chunk);
@@ -43,11 +45,15 @@ impl Backend for Gpu {
         let recorder = Recorder::new(self.device.clone(), scratch, &vectors, table_words)?;
         let (geometry, tables) = (self.geometry.clone(), recorder.lasting_tables());
         let kv = KvPool::new(&*self.device, geometry, plan.context, plan.sequences, tables)?;
-        Ok(GpuCompute { gpu: self, recorder, kv, rows: 0 })
+        Ok(GpuCompute { gpu: self, recorder, kv, rows: 0, prediction: None })
     }
 }
 
 impl GpuCompute {
+    fn layer(&mut self, index: usize) -> Layer<'_> {
+        Layer::new(&mut self.recorder, &self.gpu.spec, index, self.rows, &mut self.prediction)
+    }
+
     fn region(&self, value: Value, first_row: usize, floats: usize) -> [Region; 1] {
         let start = self.recorder.address(self.recorder.value(value, first_row));
         [Region { start, length: 4 * floats }]
@@ -61,7 +67,7 @@ impl GpuCompute {
         let common = mixer.common().expect("it is no graph");
         let normed = recorder.normed(spec, common.norm, rows);
         let row_work = mixer_row_work(mixer, batch.last_position(), batch.phase);
-        for ubatch in recorder.ubatches(rows, row_work) {
+        for ubatch in recorder.ubatches(rows, row_work, recorder.scratch.ubatch) {
             recorder.begin_work(row_work * ubatch.len() as u64, &[slot])?;
             let skipped = ubatch.start * spec.hidden_size;
             let input = OperandParams { start: normed.start + skipped, ..normed };
@@ -103,14 +109,11 @@ impl KvStore for GpuCompute {
         positions: Range<usize>,
         bytes: &[u8],
     ) -> Result<()> {
-        self.kv.grow(&self.recorder, sequence, cache, positions.end);
         self.recorder.upload(&self.kv.regions(sequence, cache, positions), bytes)
     }
 
-    fn free(&mut self, sequence: usize) -> Result<()> {
-        self.recorder.submit()?;
-        self.kv.free(sequence);
-        Ok(())
+    fn resize(&mut self, sequence: usize, length: usize) -> Result<()> {
+        self.kv.resize(&mut self.recorder, sequence, length)
     }
 }
 
@@ -126,18 +129,23 @@ impl Compute for GpuCompute {
         GpuSlot::row(device, sizes, purpose, *in_place, pin_limit)
     }
 
+    fn lend_slots(&mut self, sizes: &[usize]) -> Vec<GpuSlot> {
+        let places = self.kv.lend(sizes).into_iter();
+        places.map(|place| GpuSlot::paged_at(&self.gpu.device, place)).collect()
+    }
+
+    fn lent_slots(&self) -> usize {
+        self.kv.lent()
+    }
+
     fn begin(&mut self, batch: &Batch) -> Result<()> {
-        let Self { gpu, recorder, kv, rows } = self;
+        let Self { recorder, rows, prediction, .. } = self;
+        *prediction = None;
         recorder.submit()?;
         recorder.phase = batch.phase;
         *rows = batch.rows();
         for (&offset, rotations) in recorder.scratch.rotations.iter().zip(&batch.rotations) {
             recorder.write(offset, rotations.as_flattened());
-        }
-        for span in &batch.spans {
-            for cache in 0..gpu.geometry.layouts.len() {
-                kv.grow(recorder, span.sequence, cache, span.position(span.rows.end));
-            }
         }
         Ok(())
     }
@@ -170,7 +178,10 @@ impl Compute for GpuCompute {
     }
 
     fn predict_experts(&mut self, layer: usize, router: &GpuSlot) -> Result<Vec<f32>> {
-        Layer::new(&mut self.recorder, &self.gpu.spec, layer, self.rows).router_logits(router)
+        match self.prediction.take() {
+            Some(prediction) if prediction.layer == layer => Ok(prediction.logits),
+            _ => self.layer(layer).router_logits(router),
+        }
     }
 
     fn mix<'a>(
@@ -186,7 +197,7 @@ impl Compute for GpuCompute {
         } else {
             self.fused_mixer(layer, slot, batch)?;
         }
-        Ok(Layer::new(&mut self.recorder, &self.gpu.spec, layer, batch.rows()))
+        Ok(self.layer(layer))
     }
 
     fn head<'a>(&'a mut self, rows: &[u32]) -> Result<impl Head<'a, GpuSlot> + use<'a>> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use siskin_engine::{DeviceError, Error, Result, Tier};
 
-use crate::{Address, Buffer, Dispatch, HostPages};
+use crate::{Address, Buffer, Dispatch, HostPages, Region};
 
 /// The end of a submission or a copy. Of two submissions or two copies, the later never has the lesser
 /// fence, and ends last. The default has always been reached.
@@ -79,6 +79,9 @@ pub trait Device: Send + Sync {
     /// Takes effect after the submissions so far and before the next. It may write zeros up to the
     /// end of a word.
     fn write(&self, target: Address, bytes: &[u8]);
+
+    /// Writes zeros, to whole words.
+    fn clear(&self, regions: &[Region]);
 
     /// Waits for the writes so far.
     fn finish_writes(&self);

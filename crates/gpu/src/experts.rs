@@ -4,7 +4,7 @@ use siskin_engine::{ExpertSum, ExpertWork, Result};
 use siskin_model::{Mlp, Spec};
 
 use crate::Kernel;
-use crate::matmul::{ChosenExpert, Inputs, MlpWork, Weights};
+use crate::matmul::{ChosenExpert, Inputs, MlpWork, TILE_INPUTS, Weights};
 use crate::params::{Offset, OperandParams, SumRow, SumTerm, WeightedSumParams};
 use crate::recorder::Recorder;
 use crate::scratch::CHOICE_FLOATS;
@@ -48,7 +48,9 @@ impl<'a> Experts<'a> {
     ) -> Result<()> {
         let Self { recorder, moe, input, .. } = self;
         let mlp: &Mlp = &moe.mlp;
-        let most_rows = recorder.limit.most_rows(row_work(mlp_weights(mlp), recorder.phase));
+        // Every job of a dispatch gets the threads that the largest needs, so none may stand out.
+        let most_rows =
+            recorder.limit.most_rows(row_work(mlp_weights(mlp), recorder.phase)).min(TILE_INPUTS);
         let mut together = Vec::new();
         for (weights, rows, first) in experts {
             for (rows, first) in rows.chunks(most_rows).zip((first..).step_by(most_rows)) {

@@ -1,6 +1,8 @@
 //! The second half of a layer: the router, the dense MLP and the experts.
 
-use siskin_engine::{Choice, ExpertSum, FeedForward, Phase, Result, Routed, SMALL_BATCH};
+use siskin_engine::{
+    Choice, ExpertSum, FeedForward, Phase, Residency, Result, Routed, SMALL_BATCH,
+};
 use siskin_model::Spec;
 
 use crate::Kernel;
@@ -13,6 +15,13 @@ use crate::scratch::CHOICE_FLOATS;
 use crate::slot::GpuSlot;
 use crate::watchdog::{matmul_work, mlp_weights, row_work, weights};
 
+/// A router's logits for the residual as it was one layer earlier. They come back with that layer's
+/// choices, so the host need not wait for the device a second time.
+pub struct Prediction {
+    pub layer: usize,
+    pub logits: Vec<f32>,
+}
+
 pub struct Layer<'a> {
     recorder: &'a mut Recorder,
     spec: &'a Spec,
@@ -21,25 +30,31 @@ pub struct Layer<'a> {
     rows: usize,
     /// Whether the host has learnt the layer's experts, which may be on their way.
     is_fetching: bool,
+    prediction: &'a mut Option<Prediction>,
 }
 
 impl<'a> Layer<'a> {
-    pub fn new(recorder: &'a mut Recorder, spec: &'a Spec, index: usize, rows: usize) -> Self {
-        Self { recorder, spec, index, rows, is_fetching: false }
+    pub fn new(
+        recorder: &'a mut Recorder,
+        spec: &'a Spec,
+        index: usize,
+        rows: usize,
+        prediction: &'a mut Option<Prediction>,
+    ) -> Self {
+        Self { recorder, spec, index, rows, is_fetching: false, prediction }
     }
 
-    /// Runs the router on the residual as it is now, and leaves its logits in the scratch.
-    fn run_router(&mut self, slot: &GpuSlot) -> Result<()> {
+    /// Runs a layer's router on the residual as it is now.
+    fn run_router(&mut self, layer: usize, slot: &GpuSlot, logits: Offset) -> Result<()> {
         let (recorder, rows) = (&mut *self.recorder, self.rows);
-        let router = &self.spec.experts(self.index).router;
+        let router = &self.spec.experts(layer).router;
         let input = recorder.normed(self.spec, router.norm, rows);
         recorder.begin_work(matmul_work(weights([router.matrix]), rows, recorder.phase), &[])?;
-        let logits = recorder.scratch.logits;
         recorder.matmul(input, [Matmul::new(router.matrix, slot, Inputs::Range(0..rows), logits)]);
         Ok(())
     }
 
-    /// Turns those logits into choices, which stay in the scratch too.
+    /// Turns this layer's logits into choices, which stay in the scratch.
     fn choose(&mut self) {
         let (recorder, rows) = (&mut *self.recorder, self.rows);
         let router = &self.spec.experts(self.index).router;
@@ -57,37 +72,43 @@ impl<'a> Layer<'a> {
         recorder.dispatch(Kernel::TopK(params), None, [rows, 1, 1]);
     }
 
-    fn read_choices(&mut self) -> Result<Vec<Choice>> {
-        let count = self.rows * self.spec.experts(self.index).router.top_k;
-        let floats = self.recorder.read(self.recorder.scratch.choices, CHOICE_FLOATS * count)?;
+    fn read_choices(&mut self, next_router: Option<&GpuSlot>) -> Result<Routed> {
+        self.is_fetching = true;
+        let (start, next) = (self.recorder.scratch.choices, self.index + 1);
+        let chosen = self.rows * self.spec.experts(self.index).router.top_k * CHOICE_FLOATS;
+        let mut predicted = 0;
+        if let Some(router) = next_router {
+            self.run_router(next, router, start + chosen)?;
+            predicted = self.rows * self.spec.experts(next).router.matrix.rows;
+        }
+        let (choices, logits) = self.recorder.read(start, chosen + predicted)?.split_at(chosen);
+        *self.prediction = next_router.map(|_| Prediction { layer: next, logits: logits.into() });
         let choice =
             |&[expert, weight]: &[f32; CHOICE_FLOATS]| Choice { expert: expert as usize, weight };
-        Ok(floats.as_chunks().0.iter().map(choice).collect())
+        Ok(Routed::Choices(choices.as_chunks().0.iter().map(choice).collect()))
     }
 }
 
 impl FeedForward<GpuSlot> for Layer<'_> {
-    fn route(&mut self, router: &GpuSlot, resident: Option<[&GpuSlot; 2]>) -> Result<Routed> {
-        self.run_router(router)?;
+    fn route(&mut self, router: &GpuSlot, residency: Residency<GpuSlot>) -> Result<Routed> {
+        self.run_router(self.index, router, self.recorder.scratch.logits)?;
         self.choose();
         // A larger batch must be grouped by expert, which the host does.
         let is_small = self.recorder.phase == Phase::Decode && self.rows <= SMALL_BATCH;
-        match resident {
-            Some(ends @ [first, last])
+        match residency {
+            Residency::Fixed(ends @ [first, last])
                 if is_small && first.address().buffer == last.address().buffer =>
             {
                 Experts::new(self.recorder, self.spec, self.index, self.rows).run_chosen(ends)?;
                 Ok(Routed::OnDevice)
             }
-            _ => {
-                self.is_fetching = true;
-                self.read_choices().map(Routed::Choices)
-            }
+            Residency::Fixed(_) => self.read_choices(None),
+            Residency::Paged { next_router } => self.read_choices(next_router),
         }
     }
 
     fn router_logits(&mut self, router: &GpuSlot) -> Result<Vec<f32>> {
-        self.run_router(router)?;
+        self.run_router(self.index, router, self.recorder.scratch.logits)?;
         self.is_fetching = true;
         let count = self.rows * self.spec.experts(self.index).router.matrix.rows;
         Ok(self.recorder.read(self.recorder.scratch.logits, count)?.to_vec())
@@ -103,7 +124,7 @@ impl FeedForward<GpuSlot> for Layer<'_> {
             recorder.matmul(input, [Matmul::new(gate, slot, Inputs::Range(0..rows), gates)]);
         }
         let row_work = row_work(mlp_weights(&dense.mlp), recorder.phase);
-        for ubatch in recorder.ubatches(rows, row_work) {
+        for ubatch in recorder.ubatches(rows, row_work, recorder.scratch.ubatch) {
             recorder.begin_work(row_work * ubatch.len() as u64, &[slot])?;
             let output = recorder.scratch.branch + ubatch.start * self.spec.hidden_size;
             let work = MlpWork { weights: slot.into(), inputs: Inputs::Range(ubatch), output };

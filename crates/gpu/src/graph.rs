@@ -12,6 +12,7 @@ use crate::matmul::{Inputs, Matmul};
 use crate::mixer::{MixerInput, pair_distance};
 use crate::params::*;
 use crate::recorder::Recorder;
+use crate::scratch::STRIP;
 use crate::slot::GpuSlot;
 use crate::watchdog::graph_row_work;
 use crate::{Buffer, Kernel};
@@ -28,7 +29,7 @@ pub struct GraphRun<'a> {
 impl GraphRun<'_> {
     pub fn run(&self, recorder: &mut Recorder) -> Result<()> {
         let row_work = graph_row_work(self.graph, self.batch.last_position(), self.batch.phase);
-        for rows in recorder.ubatches(self.batch.rows(), row_work) {
+        for rows in recorder.ubatches(self.batch.rows(), row_work, STRIP) {
             recorder.begin_work(row_work * rows.len() as u64, self.slot.as_slice())?;
             let mut ubatch = Ubatch { run: self, recorder, rows };
             self.graph.ops.iter().for_each(|op| ubatch.op(op));
@@ -59,10 +60,8 @@ impl<'a> Ubatch<'a> {
                     .with_step(groups)
                     .with_stride(to.width)
                 });
-                let (operand, matmuls) = (
-                    OperandParams::plain(self.start(from), from.width / groups),
-                    Vec::from_iter(matmuls),
-                );
+                let operand =
+                    self.recorder.plain(self.start(from), from.width / groups, rows * groups);
                 return self.recorder.matmul(operand, matmuls);
             }
             Op::Map { sum, to } => {

@@ -1,12 +1,13 @@
 //! From the residual to logits.
 
-use siskin_engine::{Head, Phase, Result};
+use siskin_engine::{Head, Phase, Result, Shortlist};
 use siskin_model::{Spec, VocabSlice};
 
 use crate::Kernel;
 use crate::matmul::{Inputs, Matmul};
 use crate::params::SoftcapParams;
 use crate::recorder::Recorder;
+use crate::shortlist::Shortlists;
 use crate::slot::GpuSlot;
 use crate::watchdog::{matmul_work, weights};
 
@@ -26,6 +27,18 @@ impl<'a> GpuHead<'a> {
             recorder.phase = Phase::Decode;
         }
         Ok(Self { recorder, spec, rows: rows.into(), pending: Vec::new() })
+    }
+
+    fn finish_logits(&mut self) {
+        self.dispatch_pending();
+        let Self { recorder, spec, rows, .. } = self;
+        let params = SoftcapParams {
+            logits: recorder.scratch.logits,
+            vocabulary: spec.vocabulary as u32,
+            scale: spec.head.scale,
+            cap: spec.head.softcap.unwrap_or(0.0),
+        };
+        recorder.dispatch(Kernel::Softcap(params), None, [spec.vocabulary, rows.len(), 1]);
     }
 
     fn dispatch_pending(&mut self) {
@@ -51,15 +64,13 @@ impl<'a> Head<'a, GpuSlot> for GpuHead<'a> {
     }
 
     fn finish(mut self) -> Result<&'a mut [f32]> {
-        self.dispatch_pending();
-        let Self { recorder, spec, rows, .. } = self;
-        let params = SoftcapParams {
-            logits: recorder.scratch.logits,
-            vocabulary: spec.vocabulary as u32,
-            scale: spec.head.scale,
-            cap: spec.head.softcap.unwrap_or(0.0),
-        };
-        recorder.dispatch(Kernel::Softcap(params), None, [spec.vocabulary, rows.len(), 1]);
-        recorder.read(params.logits, rows.len() * spec.vocabulary)
+        self.finish_logits();
+        let count = self.rows.len() * self.spec.vocabulary;
+        self.recorder.read(self.recorder.scratch.logits, count)
+    }
+
+    fn shortlists(mut self) -> Result<Vec<Shortlist>> {
+        self.finish_logits();
+        Shortlists::new(self.spec.vocabulary).read(self.recorder, self.rows.len())
     }
 }

@@ -14,9 +14,10 @@ pub enum Kernel {
     /// Decode's matmul, which norms or gates its operand as it reads it. Over a matrix's rows,
     /// inputs and jobs.
     Gemv(Format, MatmulParams),
-    /// Prefill's matmul, whose operand must be plain. Over the same.
+    /// Prefill's matmul, whose operand must be materialized. Over the same.
     Gemm(Format, MatmulParams),
-    /// Writes out a normed or gated operand as plain rows. Over rows.
+    /// Writes out an operand in the form that the device's `Gemm` reads, which has four bytes for
+    /// each value. Over rows.
     Materialize(MaterializeParams),
     /// Norms and rotates heads, and stores keys and values in the cache. Over query, key and value
     /// heads, and rows.
@@ -39,6 +40,10 @@ pub enum Kernel {
     AddResidual(AddResidualParams),
     /// Scales and caps logits. Over the vocabulary, and rows.
     Softcap(SoftcapParams),
+    /// The first half of a shortlist: each chunk's peak and weight. Over chunks and rows.
+    Summarize(ShortlistParams),
+    /// Its second half, which copies out the chunks with the highest peaks. Over the same.
+    Shortlist(ShortlistParams),
     /// Ends a submission with the proof that it and all before it ran. One thread.
     Receipt(ReceiptParams),
 
@@ -105,6 +110,8 @@ impl Kernel {
             Self::WeightedSum(p) => ("weighted_sum", Shape::Any, bytes_of(p)),
             Self::AddResidual(p) => ("add_residual", Shape::Any, bytes_of(p)),
             Self::Softcap(p) => ("softcap", Shape::Any, bytes_of(p)),
+            Self::Summarize(p) => ("summarize", Shape::Any, bytes_of(p)),
+            Self::Shortlist(p) => ("shortlist", Shape::Any, bytes_of(p)),
             Self::Receipt(p) => ("receipt", Shape::Any, bytes_of(p)),
             Self::Map(p) => ("map_lanes", Shape::Any, bytes_of(p)),
             Self::Norm(p) => ("norm_groups", Shape::Any, bytes_of(p)),

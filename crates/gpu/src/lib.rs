@@ -27,12 +27,13 @@ mod pinned;
 mod recorder;
 mod residual;
 mod scratch;
+mod shortlist;
 mod slot;
 mod watchdog;
 
 pub use adapter::{Adapter, Kind};
 pub use backend::Gpu;
-pub use buffer::{Address, Buffer};
+pub use buffer::{Address, Buffer, Region};
 pub use device::{Bindings, Device, Fence, Memory, Properties, Submission};
 pub use host_pages::HostPages;
 pub use kernel::{Dispatch, Kernel, Shape};

@@ -11,8 +11,11 @@ use crate::recorder::Recorder;
 use crate::slot::GpuSlot;
 use crate::{Buffer, Kernel};
 
+/// The most inputs that share one pass of a prefill's matmul over the weights, on any device.
+pub const TILE_INPUTS: usize = 64;
+
 impl OperandParams {
-    /// Rows in the scratch that a matrix takes as they are.
+    /// Rows in the scratch, with no norm and no gate.
     pub(crate) fn plain(start: Offset, columns: usize) -> Self {
         Self { start, columns: columns as u32, norm: Offset::NONE, ..bytemuck::Zeroable::zeroed() }
     }
@@ -132,11 +135,13 @@ impl Recorder {
         norm: Option<VectorId>,
         rows: usize,
     ) -> OperandParams {
-        if norm.is_none() {
-            return plain;
-        }
         let normed = OperandParams { norm: self.vector(norm), epsilon: spec.epsilon, ..plain };
         self.materialize(normed, rows, self.scratch.input)
+    }
+
+    /// Rows in the scratch as they are. This overwrites the projections.
+    pub fn plain(&mut self, start: Offset, columns: usize, rows: usize) -> OperandParams {
+        self.materialize(OperandParams::plain(start, columns), rows, self.scratch.projected)
     }
 
     pub fn matmul(&mut self, operand: OperandParams, matmuls: impl IntoIterator<Item = Matmul>) {
@@ -195,7 +200,7 @@ impl Recorder {
         }
     }
 
-    /// A prefill reads each row many times, so it norms or gates them once, into `output`.
+    /// A prefill reads each row many times, so it norms, gates and rounds them once, into `output`.
     /// Decode leaves that to its matmuls.
     fn materialize(
         &mut self,

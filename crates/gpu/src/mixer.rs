@@ -23,7 +23,7 @@ pub struct MixerInput<'a> {
 impl MixerInput<'_> {
     /// Takes what the mixer left in the scratch through its output matrix.
     pub fn output(&self, matrix: Matrix, recorder: &mut Recorder, rows: usize, output: Offset) {
-        let mixed = OperandParams::plain(recorder.scratch.intermediate, matrix.columns);
+        let mixed = recorder.plain(recorder.scratch.intermediate, matrix.columns, rows);
         recorder.matmul(mixed, [Matmul::new(matrix, self.slot, Inputs::Range(0..rows), output)]);
     }
 }

@@ -305,6 +305,17 @@ shared_structs! {
         cap: f32,
     }
 
+    struct ShortlistParams {
+        logits: Offset,
+        vocabulary: u32,
+        chunks: u32,
+        /// For each row: the highest logit of each chunk; then each chunk's weight relative to that,
+        /// or -1 if a logit is not finite; and then the listed chunks, each a number and its logits.
+        output: Offset,
+        /// From one row's output to the next.
+        stride: u32,
+    }
+
     struct ReceiptParams {
         /// A table of two floats: the number of the last submission with a receipt, and this one's.
         numbers: Offset,

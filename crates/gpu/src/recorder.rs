@@ -9,14 +9,16 @@ use siskin_model::graph::{Place, Value};
 use siskin_model::{GRID_BYTES, VectorId};
 
 use crate::buffer::Region;
+use crate::matmul::TILE_INPUTS;
 use crate::params::{Offset, ReceiptParams};
-use crate::scratch::{Scratch, UBATCH};
+use crate::scratch::Scratch;
 use crate::slot::GpuSlot;
 use crate::watchdog::WorkLimit;
 use crate::{Address, Bindings, Buffer, Device, Dispatch, Fence, Kernel, Submission};
 
-/// A submission goes out once it is this long, so that the device works while the next is recorded.
-const SUBMISSION_DISPATCHES: usize = 48;
+/// An idle device gets a submission once it is this long, so that it works while the next is recorded.
+/// Each further one is as long as all before it, because the device pauses between two.
+const FIRST_DISPATCHES: usize = 24;
 /// Drivers stage a transfer in the host's memory, so a long one goes in parts of this size.
 const TRANSFER_BYTES: usize = 4 << 20;
 /// The buffer of tables has the IQ types' grids, then a submission's tables, and then those that last.
@@ -33,6 +35,8 @@ pub struct Recorder {
     bindings: Bindings,
     vector_offsets: Vec<Offset>,
     dispatches: Vec<Dispatch>,
+    /// How many have been submitted since the device was last idle.
+    queued: usize,
     tables: Vec<u32>,
     /// The last copy into a slot that the dispatches read.
     after: Fence,
@@ -75,6 +79,7 @@ impl Recorder {
             bindings,
             vector_offsets,
             dispatches: Vec::new(),
+            queued: 0,
             tables: Vec::new(),
             after: Fence::default(),
             numbered: 0.0,
@@ -119,13 +124,16 @@ impl Recorder {
         self.dispatches.push(Dispatch { kernel, data, extent: extent.map(|count| count as u32) });
     }
 
-    /// Cuts rows that each take this much work into ubatches, each of which fits in a submission.
+    /// Cuts rows that each take this much work into even ubatches of at most `most`, each of which
+    /// fits in a submission.
     pub fn ubatches(
         &self,
         rows: usize,
         row_work: u64,
+        most: usize,
     ) -> impl Iterator<Item = Range<usize>> + use<> {
-        let length = UBATCH.min(self.limit.most_rows(row_work));
+        let most = most.min(self.limit.most_rows(row_work));
+        let length = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(TILE_INPUTS).min(most);
         (0..rows).step_by(length).map(move |start| start..rows.min(start + length))
     }
 
@@ -147,6 +155,14 @@ impl Recorder {
             }
             self.device.finish_writes();
         }
+        self.device.check()
+    }
+
+    /// Fills these places with zeros after all that has been recorded, and waits for that.
+    pub fn clear(&mut self, regions: &[Region]) -> Result<()> {
+        self.submit()?;
+        self.device.clear(regions);
+        self.device.finish_writes();
         self.device.check()
     }
 
@@ -179,7 +195,7 @@ impl Recorder {
     /// Ends a call of the engine, whose dispatches read these slots, which the pager may then refill.
     pub fn end_call(&mut self, slots: &[&GpuSlot]) -> Result<()> {
         self.read_after_filling(slots);
-        let full = self.dispatches.len() >= SUBMISSION_DISPATCHES || self.is_full();
+        let full = self.dispatches.len() >= FIRST_DISPATCHES.max(self.queued) || self.is_full();
         if full || slots.iter().any(|slot| slot.is_paged()) {
             let fence = self.submit()?;
             slots.iter().for_each(|slot| slot.used_until(fence));
@@ -243,12 +259,14 @@ impl Recorder {
             return Err(self.device.error("it aborted some work, for lack of memory or time"));
         }
         self.limit.finished_all();
+        self.queued = 0;
         self.previous_layer = Default::default();
         Ok(())
     }
 
     fn send<T>(&mut self, send: impl FnOnce(&dyn Device, &Submission) -> T) -> Result<T> {
         self.limit.submit();
+        self.queued += self.dispatches.len();
         let Self { device, bindings, dispatches, tables, .. } = self;
         assert!(tables.len() <= self.scratch.table_words(), "the tables fit");
         if !tables.is_empty() {

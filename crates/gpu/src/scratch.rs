@@ -5,13 +5,14 @@ use siskin_model::graph::Op;
 use siskin_model::{GRID_BYTES, Graph, Spec};
 
 use crate::params::Offset;
+use crate::shortlist::Shortlists;
 
-/// The most rows that a mixer or a dense MLP takes at a time.
-pub const UBATCH: usize = 256;
+/// The most rows that are stored in a cache before they attend, and that a graph takes at a time.
+pub const STRIP: usize = 256;
 /// A decoded token's context is split among at most this many groups for each KV head.
 pub const MAX_SPLITS: usize = 64;
-/// The indexer's scores of a ubatch over a short context.
-const SCORE_FLOATS: usize = UBATCH * 4096;
+/// The indexer's scores of a strip over a short context.
+const SCORE_FLOATS: usize = STRIP * 4096;
 /// The floats of a router's choice: the expert's number, and its weight.
 pub const CHOICE_FLOATS: usize = 2;
 
@@ -19,6 +20,8 @@ pub const CHOICE_FLOATS: usize = 2;
 #[derive(Clone)]
 pub struct Scratch {
     pub sizes: ScratchSizes,
+    /// The most rows that the matmuls of a mixer or a dense MLP take at a time.
+    pub ubatch: usize,
     pub residual: Offset,
     /// The normed residual, during a prefill.
     pub input: Offset,
@@ -36,7 +39,9 @@ pub struct Scratch {
     pub sum: Offset,
     /// A router's, and after those its biased scores. Or the head's.
     pub logits: Offset,
+    /// A router's choices, and after those the logits of the next layer's router.
     pub choices: Offset,
+    pub shortlists: Offset,
     /// The logits of the dense MLP's output gate.
     pub gates: Offset,
     /// Those of graphs.
@@ -45,7 +50,7 @@ pub struct Scratch {
     pub scores: Offset,
     pub score_floats: usize,
     pub rotations: Vec<Offset>,
-    /// The number of the last submission that ran. `logits` and `choices` are each followed by a
+    /// The number of the last submission that ran. Whatever is read back is followed by a
     /// float for a copy.
     pub receipt: Offset,
     /// The most words of tables that one call of the engine adds to a submission.
@@ -55,8 +60,11 @@ pub struct Scratch {
 
 impl Scratch {
     pub fn new(spec: &Spec, capacity: usize) -> Self {
-        let sizes = ScratchSizes::new(spec, capacity, UBATCH);
-        let partial_rows = capacity.clamp(MAX_SPLITS, UBATCH);
+        let sizes = ScratchSizes::new(spec, capacity, STRIP);
+        // Fewer rows would leave much of a large card idle, and a small budget has a small capacity.
+        let ubatch = STRIP.max(capacity / 4);
+        let wide = ScratchSizes::new(spec, capacity, ubatch);
+        let partial_rows = capacity.clamp(MAX_SPLITS, STRIP);
         let partial = spec.most(|layer| {
             layer.mixer.attention().map_or(0, |it| it.shape.query_heads * (it.shape.size + 4))
         });
@@ -64,7 +72,7 @@ impl Scratch {
             spec.graphs().map(|graph| score_floats(graph, spec.max_context)).max().unwrap_or(0);
         // Each operation has two tables of its rows at most.
         let of_graphs =
-            spec.graphs().map(|graph| 16 * graph.matrices().len() + 4 * UBATCH * graph.ops.len());
+            spec.graphs().map(|graph| 16 * graph.matrices().len() + 4 * STRIP * graph.ops.len());
         let mixer_words =
             of_graphs.fold(spec.most(|layer| 16 * layer.mixer.matrices().len()), usize::max);
         let jobs = sizes.staged_rows + spec.most_experts() + spec.head.slices.len();
@@ -78,8 +86,9 @@ impl Scratch {
         Self {
             residual: take(sizes.residual),
             input: take(sizes.residual),
-            projected: take(sizes.projected),
-            intermediate: take(sizes.intermediate),
+            ubatch,
+            projected: take(wide.projected.max(wide.intermediate)),
+            intermediate: take(wide.intermediate),
             partials: take(partial_rows * partial),
             partial_rows,
             branch: take(sizes.residual),
@@ -87,7 +96,8 @@ impl Scratch {
             staged_rows: sizes.staged_rows,
             sum: take(sizes.residual),
             logits: take((2 * sizes.router_logits).max(LOGIT_ROWS * spec.vocabulary) + 1),
-            choices: take(capacity * spec.top_k() * CHOICE_FLOATS + 1),
+            choices: take(capacity * spec.top_k() * CHOICE_FLOATS + sizes.router_logits + 1),
+            shortlists: take(LOGIT_ROWS * Shortlists::new(spec.vocabulary).row_floats() + 1),
             gates: take(capacity),
             values: take(sizes.values),
             scores: take(score_floats),

@@ -73,16 +73,17 @@ impl GpuSlot {
                 Location::Device(buffer.at(end - size))
             }));
         }
-        let slot = |location| Self {
-            device: device.clone(),
-            location,
-            purpose,
-            pieces: Vec::new(),
-            end: 0,
-            filled: Fence::default(),
-            used: Cell::default(),
-        };
-        Ok(locations.into_iter().map(slot).collect())
+        Ok(locations.into_iter().map(|location| Self::new(device, location, purpose)).collect())
+    }
+
+    /// One in memory that is not its own.
+    pub fn paged_at(device: &Arc<dyn Device>, address: Address) -> Self {
+        Self::new(device, Location::Device(address), Purpose::Paged)
+    }
+
+    fn new(device: &Arc<dyn Device>, location: Location, purpose: Purpose) -> Self {
+        let (pieces, end, filled, used) = Default::default();
+        Self { device: device.clone(), location, purpose, pieces, end, filled, used }
     }
 
     /// Where a slot that kernels read begins.
@@ -149,7 +150,10 @@ impl Slot for GpuSlot {
         }
     }
 
-    fn release(&mut self) {}
+    /// The KV cache may take its memory next.
+    fn release(&mut self) {
+        self.device.wait(self.filled);
+    }
 
     fn copy_from(&mut self, source: &Self) {
         self.pieces.clone_from(&source.pieces);

@@ -130,6 +130,10 @@ impl<S: Slot> Pool<S> {
         self.active
     }
 
+    pub fn is_backed(&self) -> bool {
+        self.backing.len() > 0
+    }
+
     /// Uses `size` slots at most, and gives back the memory of the others. Ends the request.
     pub fn resize(&mut self, size: usize) {
         self.abandon();
@@ -169,20 +173,22 @@ impl<S: Slot> Pool<S> {
     }
 
     /// Reads what the next request will likely name, likeliest first, for as long as the disk
-    /// is idle and that request has not come. Ends the last request.
+    /// is idle and that request has not come. What the backing has is copied at once. Ends the last request.
     ///
     /// Prefetches take the slots that misses would take, the least used, and half of their class at most.
     pub fn prefetch(&mut self, units: impl IntoIterator<Item = usize>) {
         self.start_request(units);
         self.prefetching = true;
         let (held, absent): (Vec<usize>, Vec<_>) =
-            self.request.iter().partition(|&&unit| self.slots.has(unit) || self.backing.has(unit));
+            self.request.iter().partition(|&&unit| self.slots.has(unit));
         let Some(&first) = absent.first() else { return };
         let [slots, _] = self.slots.census(self.active, self.units[first].class);
         let free = (slots / 2).saturating_sub(held.len()).min(READ_AHEAD);
         for unit in absent.into_iter().take(free) {
             let Some(index) = self.victim(unit, Hold::None) else { return };
-            self.start_read(unit, index, Cause::Prefetch);
+            if !self.copy(unit, index) {
+                self.start_read(unit, index, Cause::Prefetch);
+            }
         }
     }
 
@@ -319,7 +325,10 @@ impl<S: Slot> Pool<S> {
                 let limit = if stuck { Hold::Prefetched } else { Hold::None };
                 let victim = (self.reads_ahead < READ_AHEAD).then(|| self.victim(unit, limit));
                 let Some(index) = victim.flatten() else { return };
-                self.fetch(unit, index);
+                if !self.copy(unit, index) {
+                    self.traffic.misses += 1;
+                    self.start_read(unit, index, Cause::Demand);
+                }
             }
             self.traffic.uses += 1;
             let state = &mut self.units[unit];
@@ -347,15 +356,14 @@ impl<S: Slot> Pool<S> {
         })
     }
 
-    fn fetch(&mut self, unit: usize, index: usize) {
-        let Some(source) = self.backing.slot_of(unit) else {
-            self.traffic.misses += 1;
-            return self.start_read(unit, index, Cause::Demand);
-        };
+    /// Fills a slot from the backing, if that has the unit.
+    fn copy(&mut self, unit: usize, index: usize) -> bool {
+        let Some(source) = self.backing.slot_of(unit) else { return false };
         let mut slot = self.slots.take_out(index, unit);
         slot.copy_from(source);
         self.slots.take_back(index, slot, true);
         self.traffic.copied_bytes += self.readers.unit_bytes(unit);
+        true
     }
 
     fn start_read(&mut self, unit: usize, index: usize, cause: Cause) {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use siskin_engine::{Reservation, Shortage};
+use siskin_engine::{Reservation, Shortage, Shortlist};
 use siskin_text::{Chat, Constraint, Message, Output, Reply, Text};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -16,6 +16,11 @@ use crate::{
 };
 
 type Observer = Box<dyn FnOnce(&Summary) + Send>;
+
+enum Logits<'a> {
+    All(&'a mut [f32]),
+    Short(&'a Shortlist),
+}
 
 pub struct Generation {
     /// Whether the worker submitted it by itself, and no client waits for it.
@@ -146,8 +151,33 @@ impl Generation {
         self.summary
     }
 
+    fn step(&mut self, logits: Logits, tokens: &[u32]) -> Option<u32> {
+        let outcome = self.advance(logits, tokens);
+        let time = self.lap();
+        if tokens.len() == self.summary.prompt_tokens {
+            self.summary.prefill_time = time;
+        } else {
+            self.summary.decode_time += time;
+        }
+        let finish = match outcome {
+            Ok(token) => return Some(token),
+            Err(finish) => finish,
+        };
+        let outputs = self.reply.finish(!matches!(finish, Finish::EndOfTurn));
+        self.emit(outputs);
+        for token in self.logprobs.release(0) {
+            self.send(token);
+        }
+        self.summary.finish = match (finish, self.reply.stop()) {
+            (_, Some(stop)) => Finish::StopString(stop.into()),
+            (Finish::EndOfTurn, _) if self.calls > 0 => Finish::Calls,
+            (finish, _) => finish,
+        };
+        None
+    }
+
     /// Returns the token to go on from, or why the answer has ended.
-    fn advance(&mut self, logits: &mut [f32], tokens: &[u32]) -> Result<u32, Finish> {
+    fn advance(&mut self, logits: Logits, tokens: &[u32]) -> Result<u32, Finish> {
         let max_tokens = self.request.max_tokens.unwrap_or(usize::MAX);
         if max_tokens == 0 {
             return Err(Finish::MaxTokens);
@@ -157,10 +187,14 @@ impl Generation {
             memory.cover(grammar_bytes).map_err(Finish::OutOfMemory)?;
         }
         let unenforceable = |error: siskin_text::Error| Finish::Unenforceable(error.to_string());
-        let original = self.request.logprobs.map(|count| (logits.to_vec(), count));
-        let mut token = match self.next_closing_token(tokens).map_err(unenforceable)? {
-            Some(token) => token,
-            None => self.choose(logits, tokens).map_err(unenforceable)?,
+        let original = match (&logits, self.request.logprobs) {
+            (Logits::All(logits), Some(count)) => Some((logits.to_vec(), count)),
+            _ => None,
+        };
+        let mut token = match (self.next_closing_token(tokens).map_err(unenforceable)?, logits) {
+            (Some(token), _) => token,
+            (None, Logits::All(logits)) => self.choose(logits, tokens).map_err(unenforceable)?,
+            (None, Logits::Short(shortlist)) => self.sampler.sample_shortlist(shortlist),
         };
         self.summary.generated_tokens += 1;
         if let Some(forced) = self.forced_tokens.pop_front() {
@@ -302,27 +336,16 @@ impl Task for Generation {
     }
 
     fn next(&mut self, logits: &mut [f32], tokens: &[u32]) -> Option<u32> {
-        let outcome = self.advance(logits, tokens);
-        let time = self.lap();
-        if tokens.len() == self.summary.prompt_tokens {
-            self.summary.prefill_time = time;
-        } else {
-            self.summary.decode_time += time;
-        }
-        let finish = match outcome {
-            Ok(token) => return Some(token),
-            Err(finish) => finish,
-        };
-        let outputs = self.reply.finish(!matches!(finish, Finish::EndOfTurn));
-        self.emit(outputs);
-        for token in self.logprobs.release(0) {
-            self.send(token);
-        }
-        self.summary.finish = match (finish, self.reply.stop()) {
-            (_, Some(stop)) => Finish::StopString(stop.into()),
-            (Finish::EndOfTurn, _) if self.calls > 0 => Finish::Calls,
-            (finish, _) => finish,
-        };
-        None
+        self.step(Logits::All(logits), tokens)
+    }
+
+    fn takes_shortlists(&self) -> bool {
+        let Request { logprobs, min_tokens, sampling, .. } = &self.request;
+        let is_plain = logprobs.is_none() && *min_tokens == 0 && sampling.biases.is_empty();
+        is_plain && self.constraint.is_none() && self.sampler.takes_shortlists()
+    }
+
+    fn next_from_shortlist(&mut self, shortlist: &Shortlist, tokens: &[u32]) -> Option<u32> {
+        self.step(Logits::Short(shortlist), tokens)
     }
 }

@@ -1,5 +1,6 @@
 //! What a [`Model`](crate::Model) submits to its scheduler.
 
+use siskin_engine::Shortlist;
 use siskin_runtime::{Ending, Generation, Reuse, Sampler, Summary, Task};
 
 pub enum ModelTask {
@@ -47,6 +48,23 @@ impl Task for ModelTask {
             Self::Generation(generation) => generation.next(logits, tokens),
             Self::SampleOnly { sampler, forced_tokens } => {
                 std::hint::black_box(sampler.sample(logits));
+                forced_tokens.next()
+            }
+        }
+    }
+
+    fn takes_shortlists(&self) -> bool {
+        match self {
+            Self::Generation(generation) => generation.takes_shortlists(),
+            Self::SampleOnly { sampler, .. } => sampler.takes_shortlists(),
+        }
+    }
+
+    fn next_from_shortlist(&mut self, shortlist: &Shortlist, tokens: &[u32]) -> Option<u32> {
+        match self {
+            Self::Generation(generation) => generation.next_from_shortlist(shortlist, tokens),
+            Self::SampleOnly { sampler, forced_tokens } => {
+                std::hint::black_box(sampler.sample_shortlist(shortlist));
                 forced_tokens.next()
             }
         }

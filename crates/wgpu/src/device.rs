@@ -6,8 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use pollster::block_on;
 use siskin_gpu::{
-    Adapter, Address, Bindings, Buffer, Device, Fence, HostPages, Kind, Memory, Properties, Shape,
-    Submission, params,
+    Adapter, Address, Bindings, Buffer, Device, Fence, HostPages, Kind, Memory, Properties, Region,
+    Shape, Submission, params,
 };
 use wgpu::{BindGroup, BindGroupLayout, BufferUsages, CommandEncoder};
 
@@ -201,6 +201,14 @@ impl Device for Wgpu {
 
     fn write(&self, target: Address, bytes: &[u8]) {
         self.queue.write(&self.raw_buffer(target.buffer), target.offset, bytes);
+    }
+
+    fn clear(&self, regions: &[Region]) {
+        self.queue.submit(|encoder| {
+            for &Region { start: Address { buffer, offset }, length } in regions {
+                encoder.clear_buffer(&self.raw_buffer(buffer), offset as u64, Some(length as u64));
+            }
+        });
     }
 
     fn finish_writes(&self) {

@@ -56,6 +56,7 @@ pub fn workgroups(
         Kernel::Conv(..) | Kernel::DeltaRule(..) => [64, 1],
         Kernel::WeightedSum(_)
         | Kernel::Softcap(_)
+        | Kernel::Summarize(_)
         | Kernel::Map(_)
         | Kernel::Rotate(_)
         | Kernel::Store(_)
@@ -106,7 +107,9 @@ fn source(kernel: &Kernel, tuning: Tuning) -> String {
         Kernel::TopK(_) => (String::new(), shaders!("top_k")),
         Kernel::WeightedSum(_) => (String::new(), shaders!("weighted_sum")),
         Kernel::AddResidual(_) => (String::new(), shaders!("add_residual")),
-        Kernel::Softcap(_) => (String::new(), shaders!("softcap")),
+        Kernel::Softcap(_) => (String::new(), shaders!("logits/softcap")),
+        Kernel::Summarize(_) => (String::new(), shaders!("logits/common", "logits/summarize")),
+        Kernel::Shortlist(_) => (String::new(), shaders!("logits/common", "logits/shortlist")),
         Kernel::Receipt(_) => (String::new(), shaders!("receipt")),
         Kernel::Map(_) => (String::new(), shaders!("graph/common", "graph/map")),
         Kernel::Norm(_) => (String::new(), shaders!("graph/common", "graph/norm")),
@@ -205,6 +208,8 @@ mod tests {
             Kernel::WeightedSum(zero()),
             Kernel::AddResidual(zero()),
             Kernel::Softcap(zero()),
+            Kernel::Summarize(zero()),
+            Kernel::Shortlist(zero()),
             Kernel::Receipt(zero()),
             Kernel::Map(zero()),
             Kernel::Norm(zero()),

@@ -32,16 +32,12 @@ impl Plan {
         };
     }
 
-    /// Doubles the context while that takes at most a quarter of the memory for experts, or
-    /// memory that they have no use for. A device that takes its whole KV cache at once would pay
-    /// for a context never used: a card gets only spare memory, and a GPU that shares the host's
-    /// an eighth, unless all the experts fit.
+    /// Doubles the context while that takes at most a quarter of the memory for experts, or memory
+    /// that they have no use for. A GPU that holds all the experts keeps them, and one that would
+    /// pay for a context never used gives up an eighth.
     fn grow_context(&mut self, longest: usize, device: &dyn Footprint) {
-        let (limit, kept_eighths) = match self.compute_tier() {
-            _ if device.is_elastic() => (longest, 6),
-            Tier::Host if !self.fixes_experts(device) => (longest.min(LONGEST_GPU_CONTEXT), 7),
-            _ => (longest.min(LONGEST_GPU_CONTEXT), 8),
-        };
+        let limit = if device.is_elastic() { longest } else { longest.min(LONGEST_GPU_CONTEXT) };
+        let kept_eighths = if device.is_elastic() { 6 } else { self.kept_eighths(6, device) };
         let first = self.decoding(device);
         while self.context < limit {
             let longer = Self { context: limit.min(2 * self.context), ..self.clone() };
@@ -75,14 +71,21 @@ impl Plan {
         }
     }
 
-    /// Where each sequence takes a whole cache, they may displace an eighth of the experts, unless
-    /// all of those fit.
+    /// How much of its expert slots a GPU keeps from a larger KV cache.
+    fn kept_eighths(&self, if_lent: usize, device: &dyn Footprint) -> usize {
+        match device.lends_cache() {
+            _ if self.fixes_experts(device) => 8,
+            true => if_lent,
+            false => 7,
+        }
+    }
+
+    /// Where each sequence has a whole cache, they may displace half of the experts once they are full.
     fn add_sequences(&mut self, wanted: usize, device: &dyn Footprint) {
         if device.is_elastic() {
             self.sequences = wanted;
         }
-        let (first, kept_eighths) =
-            (self.decoding(device), 7 + usize::from(self.fixes_experts(device)));
+        let (first, kept_eighths) = (self.decoding(device), self.kept_eighths(4, device));
         while self.sequences < wanted {
             let sequences = self.sequences + 1;
             let more = Self { sequences, guaranteed_sequences: sequences, ..self.clone() };

@@ -2,7 +2,7 @@
 
 use siskin_model::{CacheLayout, Spec};
 
-use crate::scratch::UBATCH;
+use crate::scratch::STRIP;
 use crate::slot::PIECE_ALIGNMENT;
 
 /// The positions that lie together, and that attention takes at a time.
@@ -69,10 +69,10 @@ pub fn tile_bytes(layout: CacheLayout) -> usize {
     (tile_entries(layout) * layout.entry_bytes()).next_multiple_of(PIECE_ALIGNMENT)
 }
 
-/// The tiles that hold `length` positions. A ubatch is written before it attends, so a
+/// The tiles that hold `length` positions. A strip is written before it attends, so a
 /// ring has that much more than its window.
 pub fn tiles(layout: CacheLayout, length: usize) -> usize {
-    let ring = layout.window().map_or(usize::MAX, |window| window + UBATCH);
+    let ring = layout.window().map_or(usize::MAX, |window| window + STRIP);
     match layout {
         CacheLayout::Recurrent { .. } => length.min(1),
         _ => length.min(ring).div_ceil(layout.period() * TILE),

@@ -50,6 +50,14 @@ impl Synthetic {
         model
     }
 
+    /// Gives the head more tokens than the embedding has.
+    pub fn widen_head(&mut self, vocabulary: usize) {
+        let (unit, shape) = (self.unit(), [vocabulary - VOCABULARY, self.spec.hidden_size]);
+        let matrix = self.matrix(F32, shape, None);
+        self.spec.head.slices.push(VocabSlice { unit, first_token: VOCABULARY, matrix });
+        self.spec.vocabulary = vocabulary;
+    }
+
     pub fn layer(&mut self) -> &mut Layer {
         &mut self.spec.layers[0]
     }

@@ -2,6 +2,8 @@
 
 mod scan;
 
+use siskin_engine::Shortlist;
+
 use self::scan::Logits;
 
 /// The filters apply in the order of the fields, to the model's own distribution. Temperature
@@ -78,7 +80,32 @@ impl Sampler {
         }
     }
 
+    /// Whether it can only choose among the tokens of a shortlist, and changes no logit.
+    pub fn takes_shortlists(&self) -> bool {
+        let SamplerSettings {
+            repeat_penalty,
+            presence_penalty,
+            frequency_penalty,
+            top_k,
+            temperature,
+            ..
+        } = self.settings;
+        (repeat_penalty, presence_penalty, frequency_penalty) == (1.0, 0.0, 0.0)
+            && (temperature == 0.0 || (1..=Shortlist::LEAST).contains(&top_k))
+    }
+
+    /// Draws what [`Self::sample`] would from all the logits.
+    pub fn sample_shortlist(&mut self, shortlist: &Shortlist) -> u32 {
+        shortlist.tokens
+            [self.sample_among(&shortlist.logits, Some(shortlist.total_weight)) as usize]
+    }
+
     pub fn sample(&mut self, logits: &[f32]) -> u32 {
+        self.sample_among(logits, None)
+    }
+
+    /// `total` is the weight of the whole vocabulary, if these are only some of its logits.
+    fn sample_among(&mut self, logits: &[f32], total: Option<f64>) -> u32 {
         let SamplerSettings { top_p, top_k, min_p, temperature, .. } = self.settings;
         let scanned = Logits::new(logits);
         if temperature == 0.0 {
@@ -86,8 +113,12 @@ impl Sampler {
         }
         let weigh = |(token, logit)| (token, f64::from(scanned.weight(logit, temperature)));
         let weights = if top_p < 1.0 || top_k > 0 || min_p > 0.0 {
-            let kept = self.filter(&scanned, logits.len()).into_iter();
-            Vec::from_iter(kept.map(|it| weigh((it.token, it.logit))))
+            let mut kept = self.filter(&scanned, logits.len(), total);
+            // Their order depends on the tokens that were dropped, which a shortlist lacks.
+            if kept.len() <= Shortlist::LEAST {
+                kept.sort_unstable_by_key(|it| it.token);
+            }
+            Vec::from_iter(kept.into_iter().map(|it| weigh((it.token, it.logit))))
         } else {
             // Drawing a chunk first spares listing the whole vocabulary.
             let chunk = self.draw(&Vec::from_iter(scanned.chunk_weights(temperature)));
@@ -109,14 +140,18 @@ impl Sampler {
 
     /// Each filter keeps a run of the most likely tokens, so the cheap ones can go first as long
     /// as top-p measures against the whole distribution.
-    fn filter(&self, logits: &Logits, vocabulary: usize) -> Vec<Candidate> {
+    fn filter(&self, logits: &Logits, vocabulary: usize, total: Option<f64>) -> Vec<Candidate> {
         let SamplerSettings { top_p, top_k, min_p, .. } = self.settings;
         let (mut least, mut needed) = (min_p, 0.0);
         if top_p < 1.0 {
-            let total: f64 = logits.chunk_weights(1.0).map(|(_, weight)| weight).sum();
+            let is_whole = total.is_none();
+            let total =
+                total.unwrap_or_else(|| logits.chunk_weights(1.0).map(|(_, weight)| weight).sum());
             needed = f64::from(top_p) * total;
-            // All the tokens below this together make up less than top-p leaves out.
-            least = least.max(((total - needed) / vocabulary as f64).min(1.0) as f32);
+            if is_whole {
+                // All the tokens below this together make up less than top-p leaves out.
+                least = least.max(((total - needed) / vocabulary as f64).min(1.0) as f32);
+            }
         }
         // The margin is for rounding: the exact cuts follow.
         let floor = logits.floor_of_top(top_k).max(logits.peak + least.ln() - 0.01);
@@ -213,10 +248,43 @@ mod tests {
                 min_p: [0.0, 0.05, 1.0][random.usize(0..3)],
                 ..WARM
             };
-            let kept = Sampler::new(settings, 0).filter(&Logits::new(&logits), logits.len());
+            let kept = Sampler::new(settings, 0).filter(&Logits::new(&logits), logits.len(), None);
             let mut kept: Vec<_> = kept.iter().map(|candidate| candidate.token).collect();
             kept.sort();
             assert_eq!(kept, survivors(&logits, settings), "{settings:?}");
+        }
+    }
+
+    #[test]
+    fn a_shortlist_gives_the_draws_that_all_the_logits_do() {
+        let mut random = fastrand::Rng::with_seed(6);
+        for seed in 0..300 {
+            let spread = [3.0, 12.0, 40.0][random.usize(..3)];
+            let all = Vec::from_iter((0..3000).map(|_| random.f32().powi(30) * spread));
+            let mut tokens = survivors(&all, SamplerSettings { top_k: Shortlist::LEAST, ..WARM });
+            tokens.extend((0..20).map(|_| random.u32(..3000)));
+            tokens.sort();
+            tokens.dedup();
+            let logits = Vec::from_iter(tokens.iter().map(|&token| all[token as usize]));
+            let total_weight =
+                (log_sum_exp(&all) - f64::from(all[most_likely(&all) as usize])).exp();
+            let shortlist = Shortlist { tokens, logits, total_weight };
+            let settings = SamplerSettings {
+                top_p: [0.3, 0.95, 1.0][random.usize(..3)],
+                top_k: [1, 20, 64][random.usize(..3)],
+                min_p: [0.0, 0.05][random.usize(..2)],
+                temperature: [0.0, 0.7, 2.0][random.usize(..3)],
+                ..WARM
+            };
+            let [mut short, mut whole] = [(); 2].map(|()| Sampler::new(settings, seed));
+            assert!(short.takes_shortlists());
+            for _ in 0..10 {
+                assert_eq!(short.sample_shortlist(&shortlist), whole.sample(&all), "{settings:?}");
+            }
+        }
+        let penalised = SamplerSettings { presence_penalty: 1.0, ..SamplerSettings::GREEDY };
+        for settings in [WARM, SamplerSettings { top_k: 65, ..WARM }, penalised] {
+            assert!(!Sampler::new(settings, 0).takes_shortlists());
         }
     }
 

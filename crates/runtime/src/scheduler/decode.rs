@@ -8,6 +8,16 @@ use super::steps::{Lane, SlotInput};
 use super::{Ending, Scheduler, Task};
 use crate::{Draft, Speculator};
 
+/// A row of a step from which a token may be sampled.
+struct SampledRow {
+    row: u32,
+    input: usize,
+    /// The drafted token that follows it.
+    drafted: Option<u32>,
+    /// Whether a shortlist of its logits will do.
+    is_short: bool,
+}
+
 impl<T: Task> Scheduler<T> {
     /// With none, nothing is drafted.
     pub fn set_speculator(&mut self, speculator: Option<Speculator>) -> Option<Speculator> {
@@ -82,35 +92,52 @@ impl<T: Task> Scheduler<T> {
     /// After a step: samples the next token of each request that has no tokens left to run, and a
     /// further one for each drafted token that proves right. Returns each input's new tokens.
     pub(super) fn sample(&mut self, inputs: &[SlotInput]) -> Result<Vec<Vec<u32>>> {
-        // For each row whose logits are needed: its input, and the drafted token that follows it.
-        let (mut rows, mut owners, mut first_row) = (Vec::new(), Vec::new(), 0);
-        for (at, SlotInput { slot, tokens, drafted }) in inputs.iter().enumerate() {
+        let (mut wanted, mut first_row) = (Vec::new(), 0);
+        for (input, SlotInput { slot, tokens, drafted }) in inputs.iter().enumerate() {
             let length = self.runner.sequence(*slot).written - drafted;
-            if self.slots[*slot].request.as_ref().is_some_and(|it| it.tokens.len() == length) {
-                for row in tokens.len() - 1 - drafted..tokens.len() {
-                    rows.push((first_row + row) as u32);
-                    owners.push((at, tokens.get(row + 1).copied()));
-                }
+            let request = self.slots[*slot].request.as_ref();
+            if let Some(request) = request.filter(|it| it.tokens.len() == length) {
+                let is_short = self.runner.has_shortlists() && request.task.takes_shortlists();
+                wanted.extend((tokens.len() - 1 - drafted..tokens.len()).map(|at| SampledRow {
+                    row: (first_row + at) as u32,
+                    input,
+                    drafted: tokens.get(at + 1).copied(),
+                    is_short,
+                }));
             }
             first_row += tokens.len();
         }
 
         let mut sampled = vec![Vec::new(); inputs.len()];
         let (mut is_settled, mut finished) = (vec![false; inputs.len()], Vec::new());
-        for (rows, owners) in rows.chunks(LOGIT_ROWS).zip(owners.chunks(LOGIT_ROWS)) {
-            let logits = self.runner.logits(rows)?;
-            let vocabulary = logits.len() / rows.len();
-            for (&(at, drafted), logits) in owners.iter().zip(logits.chunks_mut(vocabulary)) {
-                if is_settled[at] {
+        for wanted in wanted.chunks(LOGIT_ROWS) {
+            let [short, full] = [true, false].map(|is_short| {
+                Vec::from_iter(wanted.iter().filter(|it| it.is_short == is_short).map(|it| it.row))
+            });
+            let shortlists =
+                if short.is_empty() { Vec::new() } else { self.runner.shortlists(&short)? };
+            let logits = if full.is_empty() { &mut [] } else { self.runner.logits(&full)? };
+            let vocabulary = logits.len().checked_div(full.len()).unwrap_or(1);
+            let (mut shortlists, mut logits) = (shortlists.iter(), logits.chunks_mut(vocabulary));
+            for &SampledRow { input, drafted, is_short, .. } in wanted {
+                let own = if is_short { (shortlists.next(), None) } else { (None, logits.next()) };
+                if is_settled[input] {
                     continue;
                 }
-                let slot = inputs[at].slot;
+                let slot = inputs[input].slot;
                 let request = self.slots[slot].request.as_mut().expect("the slot is taken");
                 self.decoded += u64::from(request.tokens.len() > request.prompt_len);
-                let token = request.task.next(logits, &request.tokens);
+                let token = match own {
+                    (Some(shortlist), _) => {
+                        request.task.next_from_shortlist(shortlist, &request.tokens)
+                    }
+                    (_, logits) => {
+                        request.task.next(logits.expect("it has either"), &request.tokens)
+                    }
+                };
                 request.tokens.extend(token);
-                sampled[at].extend(token);
-                is_settled[at] = token.is_none() || token != drafted;
+                sampled[input].extend(token);
+                is_settled[input] = token.is_none() || token != drafted;
                 if token.is_none() {
                     finished.push(slot);
                 }

@@ -3,13 +3,9 @@
 use std::time::SystemTime;
 
 use siskin_engine::Result;
-use siskin_pager::Pages;
 
 use super::{Scheduler, Task};
 use crate::prefix_cache::{CacheGuard, has_expired};
-
-/// About how much of a sequence is overwritten at once.
-const ZERO_BYTES: usize = 1 << 20;
 
 impl<T: Task> Scheduler<T> {
     /// Call it once the cache is in place. No request starts after the model's files have changed.
@@ -59,25 +55,8 @@ impl<T: Task> Scheduler<T> {
         for index in 0..self.slots.len() {
             if self.slots[index].to_erase && self.is_free(index) {
                 self.clear(index)?;
-                self.overwrite(index)?;
-                self.slots[index].to_erase = false;
-            }
-        }
-        Ok(())
-    }
 
-    /// The CPU gives an empty sequence's memory back to the system, but a GPU keeps it as it is.
-    fn overwrite(&mut self, index: usize) -> Result<()> {
-        let touched = self.runner.sequence(index).allocated;
-        for group in self.runner.layer_groups().to_vec() {
-            let end = touched.min(group.capacity);
-            for (cache, layout) in group.caches {
-                let most = ZERO_BYTES.div_ceil(layout.entry_bytes());
-                for start in (0..end).step_by(most) {
-                    let positions = start..end.min(start + most);
-                    let zeros = Pages::sparse(layout.bytes(positions.clone()))?;
-                    self.runner.restore(index, cache, positions, &zeros)?;
-                }
+                self.slots[index].to_erase = false;
             }
         }
         Ok(())

@@ -18,7 +18,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use siskin_engine::{Error, Ledger, Profile, Runner};
+use siskin_engine::{Error, Ledger, Profile, Runner, Shortlist};
 
 pub use self::reclaim::MemoryPressure;
 use self::steps::{Lane, Prefill, TimeSlice};
@@ -42,6 +42,15 @@ pub trait Task {
     /// Samples the token that follows `tokens`, or ends the request. It must end it before `tokens`
     /// outgrows the context.
     fn next(&mut self, logits: &mut [f32], tokens: &[u32]) -> Option<u32>;
+
+    /// Whether [`Self::next_from_shortlist`] can take the place of [`Self::next`], for all its tokens.
+    fn takes_shortlists(&self) -> bool {
+        false
+    }
+
+    fn next_from_shortlist(&mut self, _shortlist: &Shortlist, _tokens: &[u32]) -> Option<u32> {
+        unreachable!("it takes none")
+    }
 }
 
 /// How much of a request's prompt was cached.

@@ -16,7 +16,7 @@ use crate::files::ModelFiles;
 use crate::load::Described;
 use crate::memory::Memory;
 use crate::working::{IDLE_DRIVER_BYTES, Overhead};
-use crate::{Error, LoadOptions, Plan, Result, ServeOptions};
+use crate::{Error, ErrorKind, LoadOptions, Plan, Result, ServeOptions};
 
 /// What the process takes outside its ledger while it has no model.
 const IDLE_BYTES: u64 = 28 << 20;
@@ -114,12 +114,25 @@ impl Loader {
         let (status, memory) = (Status::Idle, Memory::detect());
         let state = State { command: None, status, memory, has_drivers: false, for_drivers: None };
         let (options, changed) = (options.clone(), Condvar::new());
-        // No model runs in less, and the page must work for the user to choose another budget.
-        let budget = load.memory.filter(|&bytes| bytes >= IDLE_BYTES + WORKING_BYTES);
+        let budget = load.memory;
         let loader =
             Self { registry: Registry::new(), options, budget, state: state.into(), changed };
         loader.free_budget(&loader.state.lock());
         Arc::new(loader)
+    }
+
+    /// Refuses a budget that the server alone would pass.
+    pub fn check_budget(load: &LoadOptions) -> Result<()> {
+        let least = IDLE_BYTES + WORKING_BYTES;
+        if load.memory.is_none_or(|budget| budget >= least) {
+            return Ok(());
+        }
+        let least = least >> 20;
+        let cause = format!("the app needs {least} MiB before it has loaded any model.");
+        Err(Error::new(ErrorKind::Budget, cause).advise(
+            "Raise --memory, or leave it out.",
+            "Raise `LoadOptions::memory`, or leave it out.",
+        ))
     }
 
     /// With no model, the ledger has the whole budget.

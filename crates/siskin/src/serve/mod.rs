@@ -130,6 +130,11 @@ impl Server {
         self.serve(&loader, app, Some(running), &greeting)
     }
 
+    /// Refuses a budget in which [`Self::run_app`] could not even serve the page.
+    pub fn check_app_budget(load: &LoadOptions) -> Result<()> {
+        Loader::check_budget(load)
+    }
+
     /// Serves the web app at once, and loads this model meanwhile, or else the one that the app had
     /// last. One that fails to load is reported on the page. Without [`ServeOptions::store`], it
     /// uses [`Store::open`].
@@ -139,6 +144,7 @@ impl Server {
         load: &LoadOptions,
         log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<()> {
+        Self::check_app_budget(load)?;
         let store = self.options.store.clone().map_or_else(Store::open, Ok)?;
         self.options.store = Some(store.clone());
         let _log = log_lines_to(log);

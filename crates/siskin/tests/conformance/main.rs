@@ -8,14 +8,17 @@ use std::sync::Arc;
 
 use siskin_cpu::{Cpu, Isa};
 use siskin_cuda::Card;
-use siskin_engine::{Backend, Engine, Executor, InputSpan, LOGIT_ROWS, Phase, Plan, PlanRequest};
+use siskin_engine::{
+    Backend, Engine, Executor, InputSpan, LOGIT_ROWS, Phase, Plan, PlanRequest, Shortlist,
+};
 use siskin_gpu::{Adapter, Gpu};
+use siskin_model::synthetic::{Synthetic, VOCABULARY};
 use siskin_model::{LocalFolder, Spec};
 use siskin_wgpu::{Level, Portable};
+use tempfile::TempDir;
 
 use crate::cases::{Case, blocks, each_format};
 use crate::reference::Reference;
-use siskin_model::synthetic::VOCABULARY;
 
 // The most that a row of logits may be off, as a share of its length, by the coarsest number
 // on its way. Each is some ten roundings of that kind.
@@ -48,17 +51,51 @@ fn check<B: Backend>(
     assert!(failures.is_empty(), "{failures:#?}");
 }
 
-/// By phase.
-fn worst_errors<B: Backend>(case: &Case, open: impl Fn(Arc<Spec>) -> B) -> [f64; 2] {
+fn load<B: Backend>(
+    model: &Synthetic,
+    context: usize,
+    open: impl Fn(Arc<Spec>) -> B,
+) -> (Engine<B>, TempDir) {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    std::fs::write(folder.path().join("weights"), &case.model.bytes).unwrap();
-    let (spec, storage) = (Arc::new(case.model.spec.clone()), &case.model.storage);
-    let (backend, context) = (open(spec.clone()), Some(case.prompt_tokens + DECODED));
+    std::fs::write(folder.path().join("weights"), &model.bytes).unwrap();
+    let (spec, storage) = (Arc::new(model.spec.clone()), &model.storage);
+    let (backend, context) = (open(spec.clone()), Some(context));
     let request = PlanRequest { budget: 4 << 30, context, sequences: 1, ..PlanRequest::default() };
     let plan = Plan::new(&spec, storage, &backend, request).unwrap();
-    let (chunk, folder) = (plan.chunk, LocalFolder(folder.path().into()));
-    let mut engine =
-        Engine::load(spec, storage, &folder, backend, plan, Default::default()).unwrap();
+    let files = LocalFolder(folder.path().into());
+    (Engine::load(spec, storage, &files, backend, plan, Default::default()).unwrap(), folder)
+}
+
+/// A shortlist must have the very logits that the same device gives in full. A low cap makes many tie.
+fn check_shortlists(open: impl Fn(Arc<Spec>) -> Gpu) {
+    for (vocabulary, cap) in [(91, 9.0), (8192, 9.0), (20_001, 9.0), (20_001, 0.01)] {
+        let mut model = Synthetic::new(16, siskin_model::synthetic::F32);
+        model.widen_head(vocabulary);
+        model.spec.head.softcap = Some(cap);
+        let (mut engine, _folder) = load(&model, 3, &open);
+        engine.step(Phase::Prefill, &[InputSpan { sequence: 0, tokens: &[3, 70, 8] }]).unwrap();
+        let shortlists = engine.shortlists(&[2, 0]).unwrap();
+        for (shortlist, all) in
+            shortlists.iter().zip(engine.logits(&[2, 0]).unwrap().chunks(vocabulary))
+        {
+            assert!(shortlist.tokens.is_sorted() && shortlist.tokens.len() <= 8192);
+            assert!(
+                shortlist.tokens.iter().map(|&token| &all[token as usize]).eq(&shortlist.logits)
+            );
+            let mut order = Vec::from_iter(0..vocabulary as u32);
+            order.sort_by(|&a, &b| all[b as usize].total_cmp(&all[a as usize]));
+            assert!(order[..Shortlist::LEAST].iter().all(|token| shortlist.tokens.contains(token)));
+            let total: f64 =
+                all.iter().map(|logit| f64::from(logit - all[order[0] as usize]).exp()).sum();
+            assert!((shortlist.total_weight / total - 1.0).abs() < F32);
+        }
+    }
+}
+
+/// By phase.
+fn worst_errors<B: Backend>(case: &Case, open: impl Fn(Arc<Spec>) -> B) -> [f64; 2] {
+    let (mut engine, _folder) = load(&case.model, case.prompt_tokens + DECODED, open);
+    let chunk = engine.plan().chunk;
 
     let mut random = fastrand::Rng::with_seed(1);
     let tokens =
@@ -89,7 +126,9 @@ fn relative_error(values: &[f32], exact: &[f64]) -> f64 {
 
 fn check_gpu(cases: impl IntoIterator<Item = Case>, precision: Precision, adapter: &dyn Adapter) {
     let device = adapter.open().unwrap();
-    check(cases, precision, |spec| Gpu::new(spec, device.clone(), false).unwrap());
+    let open = |spec| Gpu::new(spec, device.clone(), false).unwrap();
+    check(cases, precision, open);
+    check_shortlists(open);
 }
 
 fn portable() -> Portable {
@@ -104,8 +143,11 @@ fn the_cpu_conforms() {
 
 #[test]
 #[ignore = "needs an NVIDIA card"]
-fn cuda_conforms() {
-    check_gpu(each_format().chain(blocks()), [F16, INT8], &Card::all().unwrap()[0]);
+fn cuda_conforms_for_each_architecture_up_to_its_own() {
+    let card: Box<dyn Adapter> = Box::new(Card::all().unwrap().remove(0));
+    for card in std::iter::successors(Some(card), |card| card.fallback()) {
+        check_gpu(each_format().chain(blocks()), [F16, INT8], &*card);
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use siskin_engine::{
     Result,
 };
 use siskin_gpu::{
-    Address, Buffer, Device, Dispatch, Fence, Gpu, HostPages, Kernel, Memory, Properties,
+    Address, Buffer, Device, Dispatch, Fence, Gpu, HostPages, Kernel, Memory, Properties, Region,
     Submission,
 };
 use siskin_model::{Spec, Storage, describe};
@@ -123,6 +123,9 @@ impl Device for Faulty {
     }
     fn write(&self, target: Address, bytes: &[u8]) {
         self.device.write(target, bytes);
+    }
+    fn clear(&self, regions: &[Region]) {
+        self.device.clear(regions);
     }
     fn finish_writes(&self) {
         self.device.finish_writes();

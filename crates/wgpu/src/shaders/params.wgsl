@@ -175,6 +175,14 @@ struct SoftcapParams {
     cap: f32,
 }
 
+struct ShortlistParams {
+    logits: Offset,
+    vocabulary: u32,
+    chunks: u32,
+    output: Offset,
+    stride: u32,
+}
+
 struct ReceiptParams {
     numbers: Offset,
     receipt: Offset,

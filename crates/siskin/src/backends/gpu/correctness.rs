@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use siskin_cpu::{Cpu, Isa};
-use siskin_engine::Phase;
+use siskin_engine::{Phase, Shortlist};
 use siskin_gpu::{Device, Gpu};
 use siskin_model::graph::{Entry, Op};
 use siskin_model::synthetic::{F32, SparseShape, Synthetic, VOCABULARY};
@@ -19,6 +19,8 @@ use crate::{ErrorKind, Result};
 const PROMPT_TOKENS: usize = 70;
 const COMPARED_ROWS: [u32; 8] = [0, 7, 16, 31, 33, 50, 64, 69];
 const DECODED_TOKENS: usize = 2;
+/// So large that a shortlist leaves most of it out.
+const WIDE_VOCABULARY: usize = 20_000;
 /// The most that a row of logits may differ, as a share of its length. With quantized weights,
 /// the conformance suite lets each side be 4% from the exact result.
 const QUANTIZED_TOLERANCE: f32 = 0.08;
@@ -35,6 +37,7 @@ pub enum Block {
     /// These two have all the operations of a graph.
     SparseAttention,
     Streams,
+    Shortlist,
 }
 
 impl fmt::Display for Block {
@@ -46,6 +49,7 @@ impl fmt::Display for Block {
             Self::Experts => write!(formatter, "routing"),
             Self::SparseAttention => write!(formatter, "sparse attention"),
             Self::Streams => write!(formatter, "several residual streams"),
+            Self::Shortlist => write!(formatter, "choice of the likeliest tokens"),
         }
     }
 }
@@ -56,7 +60,7 @@ impl Block {
         let of_mlp = |mlp: Mlp| [mlp.gate, mlp.down].into_iter().chain(mlp.up);
         let slices = spec.embedding.iter().chain(&spec.head.slices);
         let mut matrices = Vec::from_iter(slices.map(|slice| slice.matrix));
-        let mut blocks = Vec::new();
+        let mut blocks = vec![Self::Shortlist];
         for graph in spec.graphs() {
             matrices.extend(graph.matrices());
             blocks.push(Self::Streams);
@@ -105,7 +109,7 @@ impl Block {
             taps: 4,
             alternating: false,
         }));
-        blocks.push(Self::Experts);
+        blocks.extend([Self::Experts, Self::Shortlist]);
         blocks
     }
 
@@ -115,18 +119,25 @@ impl Block {
         let spec = Arc::new(model.spec.clone());
         let cpu = Cpu::new(spec.clone(), 1, Isa::available()[0]).map_err(Internal::public)?;
         let expected = logits(&model, Box::new(cpu))?;
-        let gpu = Gpu::new(spec, device.clone(), false).map_err(Internal::public)?;
-        let actual = match logits(&model, Box::new(gpu)) {
-            // The engine takes logits that are not finite for a sign of damaged weights.
-            Err(error) if error.kind() == ErrorKind::Damaged => return Ok(false),
-            outcome => outcome?,
+        let gpu = Box::new(Gpu::new(spec, device.clone(), false).map_err(Internal::public)?);
+        let outcome = match self {
+            Self::Shortlist => shortlists_agree(&model, gpu, &expected),
+            _ => logits(&model, gpu).map(|actual| self.is_close(&actual, &expected)),
         };
+        match outcome {
+            // The engine takes logits that are not finite for a sign of damaged weights.
+            Err(error) if error.kind() == ErrorKind::Damaged => Ok(false),
+            outcome => outcome,
+        }
+    }
+
+    fn is_close(self, actual: &[f32], expected: &[f32]) -> bool {
         let tolerance = match self {
             Self::Matmul(format) if format.block() > 1 => QUANTIZED_TOLERANCE,
             _ => TOLERANCE,
         };
         let mut rows = actual.chunks(VOCABULARY).zip(expected.chunks(VOCABULARY));
-        Ok(rows.all(|(actual, expected)| relative_error(actual, expected) <= tolerance))
+        rows.all(|(actual, expected)| relative_error(actual, expected) <= tolerance)
     }
 
     fn model(self) -> Synthetic {
@@ -152,6 +163,7 @@ impl Block {
                 });
             }
             Self::Streams => model.layer().mixer = model.streams(4),
+            Self::Shortlist => model.widen_head(WIDE_VOCABULARY),
         }
         model
     }
@@ -164,6 +176,36 @@ fn logits(model: &Synthetic, backend: Box<dyn AnyBackend>) -> Result<Vec<f32>> {
         logits.extend(trial.step(Phase::Decode, 1, &[0])?);
     }
     Ok(logits)
+}
+
+fn shortlists_agree(
+    model: &Synthetic,
+    backend: Box<dyn AnyBackend>,
+    expected: &[f32],
+) -> Result<bool> {
+    let mut trial = Trial::new(model, backend, PROMPT_TOKENS)?;
+    trial.step(Phase::Prefill, PROMPT_TOKENS, &[0])?;
+    let shortlists = trial.shortlists(&COMPARED_ROWS)?;
+    // The likeliest logits in order, and the weight of all.
+    let summary = |logits: &[f32], total_weight: Option<f64>| {
+        let mut logits = logits.to_vec();
+        logits.sort_by(|a, b| b.total_cmp(a));
+        let weights = logits.iter().map(|logit| f64::from(logit - logits[0]).exp());
+        let total_weight = total_weight.unwrap_or_else(|| weights.sum()) as f32;
+        logits.resize(Shortlist::LEAST, 0.0);
+        (logits, [total_weight])
+    };
+    Ok(shortlists.iter().zip(expected.chunks(WIDE_VOCABULARY)).all(|(shortlist, all)| {
+        let named = Vec::from_iter(shortlist.tokens.iter().map(|&token| all[token as usize]));
+        let actual = summary(&shortlist.logits, Some(shortlist.total_weight));
+        let expected = summary(all, None);
+        let pairs = [
+            (&shortlist.logits[..], &named[..]),
+            (&actual.0, &expected.0),
+            (&actual.1, &expected.1),
+        ];
+        pairs.iter().all(|(actual, expected)| relative_error(actual, expected) <= TOLERANCE)
+    }))
 }
 
 fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use siskin_gpu::{Address, Buffer, DeviceError, Dispatch, Fence, HostPages, Submission};
+use siskin_gpu::{Address, Buffer, DeviceError, Dispatch, Fence, HostPages, Region, Submission};
 use siskin_model::{DeltaHeads, Format, Ggml, Heads};
 
 use super::findings::FindingsFile;
@@ -69,6 +69,9 @@ impl siskin_gpu::Device for FaultyDevice {
     }
     fn write(&self, target: Address, bytes: &[u8]) {
         self.0.write(target, bytes);
+    }
+    fn clear(&self, regions: &[Region]) {
+        self.0.clear(regions);
     }
     fn finish_writes(&self) {
         self.0.finish_writes();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use siskin_engine::{InputSpan, Phase, Plan, PlanRequest, Runner};
+use siskin_engine::{InputSpan, Phase, Plan, PlanRequest, Runner, Shortlist};
 use siskin_model::LocalFolder;
 use siskin_model::synthetic::{Synthetic, VOCABULARY};
 use tempfile::TempDir;
@@ -48,5 +48,10 @@ impl Trial {
         let span = InputSpan { sequence: 0, tokens: &tokens };
         self.runner.step(phase, &[span]).map_err(Internal::public)?;
         Ok(self.runner.logits(rows).map_err(Internal::public)?)
+    }
+
+    /// Of rows of the last step.
+    pub fn shortlists(&mut self, rows: &[u32]) -> Result<Vec<Shortlist>> {
+        self.runner.shortlists(rows).map_err(Internal::public)
     }
 }

@@ -20,6 +20,7 @@ const BROWSER_START: Duration = Duration::from_secs(15);
 pub fn app(App { model, no_browser, serving, load }: App) -> Result {
     let (mut options, mut load) = (serve_options(&serving)?, load.options());
     load.parallel = serving.parallel;
+    Server::check_app_budget(&load)?;
     // Nobody has to know the port of a page that opens by itself, but a bookmark needs the same one.
     let last_port = serving.port.unwrap_or(options.port + SPARE_PORTS);
     let server = loop {

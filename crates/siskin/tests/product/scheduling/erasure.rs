@@ -87,7 +87,10 @@ fn a_gpus_keys_and_values_are_overwritten() {
             assert!(!are_zero(&mut rig).contains(&true));
             Epoch::advance(&epoch).unwrap();
             rig.scheduler.refresh(SystemTime::now()).unwrap();
+            // It takes the same pages again.
+            rig.scheduler.runner_mut().restore_prefix(0, &[5; 60]).unwrap();
             assert!(!are_zero(&mut rig).contains(&false));
+            rig.scheduler.runner_mut().clear(0).unwrap();
             assert_eq!(rig.ask(&message(0, 60), &[5]).tokens, 0);
         }
     }

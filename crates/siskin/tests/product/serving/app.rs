@@ -95,6 +95,12 @@ fn with_a_key_only_the_page_itself_is_open() {
 }
 
 #[test]
+fn a_budget_that_the_page_alone_would_pass_is_refused() {
+    Siskin::new()
+        .refuses(&["app", "--no-browser", "--port=0", "--memory=67MiB"], &["68 MiB", "--memory"]);
+}
+
+#[test]
 fn a_second_app_leads_to_the_first() {
     let siskin = Siskin::new();
     let (first, _) = app(&siskin, &[]);

@@ -1,0 +1,63 @@
+// Kernels on the head's logits.
+
+#pragma once
+
+#include "common.cuh"
+
+// The tokens of a chunk, and the chunks of a shortlist.
+constexpr u32 CHUNK = 128, LISTED = 64;
+
+// Scales logits, and then limits them with a tanh if there is a cap.
+KERNEL(THREADS) softcap(const Launch<SoftcapParams, AnyShape> l) {
+    await_inputs();
+    const u32 token = blockIdx.x * THREADS + threadIdx.x;
+    if (token >= l.p.vocabulary) return;
+    float& logit = l.scratch[l.p.logits + blockIdx.y * l.p.vocabulary + token];
+    const float scaled = logit * l.p.scale;
+    logit = l.p.cap != 0 && isfinite(scaled) ? l.p.cap * tanhf(scaled / l.p.cap) : scaled;
+}
+
+// A lane's part of the chunk that its warp takes.
+struct OwnChunk {
+    u32 number, lane;
+    float logits[CHUNK / WARP];
+    // The row's part of the output.
+    float* output;
+
+    DEVICE OwnChunk(const Launch<ShortlistParams, AnyShape>& l)
+        : number((blockIdx.x * THREADS + threadIdx.x) / WARP), lane(threadIdx.x % WARP), output(l.scratch + l.p.output + blockIdx.y * l.p.stride) {
+        UNROLL for (u32 at = 0; at < CHUNK / WARP; at++) {
+            const u32 token = number * CHUNK + at * WARP + lane;
+            logits[at] = token < l.p.vocabulary ? l.scratch[l.p.logits + blockIdx.y * l.p.vocabulary + token] : FLOOR;
+        }
+    }
+};
+
+KERNEL(THREADS) summarize(const Launch<ShortlistParams, AnyShape> l) {
+    await_inputs();
+    const OwnChunk own(l);
+    float peak = FLOOR, weight = 0, faults = 0;
+    UNROLL for (float logit : own.logits) peak = fmaxf(peak, logit), faults += !isfinite(logit);
+    UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) peak = fmaxf(peak, exchange(peak, distance));
+    UNROLL for (float logit : own.logits) weight += expf(logit - peak);
+    weight = team_sum(weight), faults = team_sum(faults);
+    if (own.lane > 0 || own.number >= l.p.chunks) return;
+    own.output[own.number] = peak, own.output[l.p.chunks + own.number] = faults > 0 ? -1 : weight;
+}
+
+// A chunk's rank is the number of those that beat it.
+KERNEL(THREADS) shortlist(const Launch<ShortlistParams, AnyShape> l) {
+    await_inputs();
+    const OwnChunk own(l);
+    if (own.number >= l.p.chunks) return;
+    const float peak = own.output[own.number];
+    float beaten = 0;
+    _Pragma("unroll 16") for (u32 other = own.lane; other < l.p.chunks; other += WARP) {
+        beaten += own.output[other] > peak || (own.output[other] == peak && other < own.number);
+    }
+    const u32 rank = team_sum(beaten);
+    if (rank >= LISTED) return;
+    float* listed = own.output + 2 * l.p.chunks + rank * (1 + CHUNK);
+    if (own.lane == 0) listed[0] = own.number;
+    UNROLL for (u32 at = 0; at < CHUNK / WARP; at++) listed[1 + at * WARP + own.lane] = own.logits[at];
+}
