@@ -132,8 +132,10 @@ Status cuDeviceGetName(char* name, int bytes, int) {
 }
 
 Status cuDeviceGetAttribute(int* value, int attribute, int) {
-    enum { INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+    enum { MULTIPROCESSORS = 16, INTEGRATED = 18, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
     switch (attribute) {
+        case MULTIPROCESSORS:
+            return answer(value, 3);
         case INTEGRATED:
             return answer(value, 0);
         case CAPABILITY_MAJOR:
@@ -190,6 +192,13 @@ Status cuMemFree_v2(char* address) {
     const size_t bytes = allocation.mapped();
     munmap(address + padded(bytes) - mapped(bytes) - GUARD, mapped(bytes) + 2 * GUARD);
     allocated_bytes -= bytes;
+    return SUCCESS;
+}
+
+Status cuMemAllocHost_v2(void** address, size_t bytes) { return answer(address, new char[bytes]); }
+
+Status cuMemFreeHost(char* address) {
+    delete[] address;
     return SUCCESS;
 }
 

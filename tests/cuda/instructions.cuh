@@ -64,6 +64,8 @@ DEVICE int dot_bytes(u32 a, u32 b, int sum) {
     return sum;
 }
 
+DEVICE float chosen(bool condition, float yes, float no) { return condition ? yes : no; }
+
 template <class T>
 DEVICE T exchange(T value, u32 bits) {
     const T* warp = emulator::gather(value);

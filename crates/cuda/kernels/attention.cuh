@@ -4,7 +4,7 @@
 
 #include "common.cuh"
 
-constexpr u32 MAX_SIZE = 512, MAX_SPLITS = 64;
+constexpr u32 MAX_SIZE = 512;
 // The query vectors that a block takes through a tile at a time.
 constexpr u32 VECTORS = 16;
 
@@ -67,10 +67,11 @@ KERNEL(THREADS) rope(const Launch<RopeParams, Heads> l) {
 
 // A block takes the query vectors of one KV head over a split of positions, with an online softmax:
 // those of one row, or 16 from as many consecutive rows as that needs. Both matmuls run on tensor
-// cores, straight from the cache.
-KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
+// cores, straight from the cache. A head has up to `SLICES` times 256 lanes.
+template <u32 SLICES>
+DEVICE void attend(const Launch<AttentionParams, Heads>& l) {
     // The padding keeps a warp from meeting a bank twice.
-    __shared__ uint4 queries[VECTORS][MAX_SIZE / 8 + 4];
+    __shared__ uint4 queries[VECTORS][32 * SLICES + 4];
     __shared__ float4 scores[VECTORS][TILE / 4 + 2];
     __shared__ uint2 weights[VECTORS][TILE / 4 + 4];
     __shared__ float rescales[VECTORS];
@@ -98,8 +99,7 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
         return entries + (min(max(position, start), end - 1) % TILE * l.shape.kv_heads + blockIdx.x) * 4 * size;
     };
     auto fetch = [&](u32 tile) {
-        const u8* key = key_in(tile_at(l, first, tile), tile + 8 * warp + g);
-        for (u32 line = 128 * t; line < 4 * size; line += 512) prefetch(key + line);
+        if (!p.consecutive) prefetch(key_in(tile_at(l, first, tile), tile + 8 * warp + g), 4 * size, t, 4);
     };
     fetch(first_tile * TILE);
     const u32 own = threadIdx.x / 16, member = threadIdx.x % 16;
@@ -107,7 +107,8 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
     await_inputs();
 
     // For the queries and the softmax, each vector has 16 threads.
-    for (u32 octet = member; octet < ceiling(size, 32) * 4; octet += 16) {
+    UNROLL for (u32 turn = 0; turn < 2 * SLICES; turn++) {
+        const u32 octet = 16 * turn + member;
         float4 a = {}, b = {};
         if (own < vectors && 8 * octet < size) {
             const float* query = l.scratch + p.queries + head_of(own) * l.shape.query_stride + 8 * octet;
@@ -116,19 +117,28 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
         queries[own][octet] = {saturated_halves(a.x, a.y), saturated_halves(a.z, a.w), saturated_halves(b.x, b.y),
                                saturated_halves(b.z, b.w)};
     }
-    __syncthreads();
 
-    // For the values, a warp has two slices of 32 lanes, and a thread loads four lanes of each.
-    float sums[2][4][4] = {}, peak = FLOOR, total = 0;
+    // For the values, a warp has 32 lanes of each slice, and a thread loads four of those.
+    float sums[SLICES][4][4] = {}, peak = FLOOR, total = 0;
     for (u32 tile = first_tile * TILE; tile < end_tile * TILE; tile += TILE) {
         const u8* const entries = tile_at(l, first, tile);
         auto key_at = [&](u32 position) { return key_in(entries, position); };
-        const u8* key = key_at(tile + 8 * warp + g);
+        // All of a tile's loads are under way before any is needed.
+        uint4 keys[8 * SLICES];
+        uint2 values[SLICES][TILE / 4];
+        UNROLL for (u32 at = 0; at < 8 * SLICES; at++) {
+            if (32 * at < size) keys[at] = as<uint4>(key_at(tile + 8 * warp + g) + 2 * min(32 * at + 8 * t, size - 8));
+        }
+        UNROLL for (u32 at = 0; at < SLICES * TILE / 4; at++) {
+            const u32 lane = 32 * (warp + at / 16 * 8), position = tile + at % 16 / 4 * 16 + 4 * t + at % 4;
+            if (lane < size) values[at / 16][at % 16] = as<uint2>(key_at(position) + 2 * (size + min(lane + 4 * g, size - 4)));
+        }
         if (tile + TILE < end_tile * TILE) fetch(tile + TILE);
+        __syncthreads();
+
         float score[4] = {};
-        _Pragma("unroll 8") for (u32 lane = 0; lane < size; lane += 32) {
-            u32 octet = lane / 8 + t;
-            multiply_tiles(score, queries[g][octet], queries[g + 8][octet], as<uint4>(key + 2 * min(8 * octet, size - 8)));
+        UNROLL for (u32 at = 0; at < 8 * SLICES; at++) {
+            if (32 * at < size) multiply_tiles(score, queries[g][4 * at + t], queries[g + 8][4 * at + t], keys[at]);
         }
         (&as<float2>(scores[g]))[4 * warp + t] = {score[0], score[1]};
         (&as<float2>(scores[g + 8]))[4 * warp + t] = {score[2], score[3]};
@@ -138,7 +148,7 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
         float four[4] = {raw.x, raw.y, raw.z, raw.w}, highest = peak;
         auto sees = [&](u32 at) { return tile + 4 * member + at >= own_row.start && tile + 4 * member + at < own_row.end; };
         UNROLL for (u32 at = 0; at < 4; at++) highest = sees(at) ? fmaxf(highest, four[at]) : highest;
-        UNROLL for (u32 distance = 1; distance < 16; distance *= 2) highest = fmaxf(highest, exchange(highest, distance));
+        highest = team_max(highest, 16);
         UNROLL for (u32 at = 0; at < 4; at++) four[at] = sees(at) ? __expf(four[at] - highest) : 0;
         const float rescale = __expf(peak - highest);
         total = total * rescale + team_sum(four[0] + four[1] + four[2] + four[3], 16), peak = highest;
@@ -146,19 +156,17 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
         if (member == 0) rescales[own] = rescale;
         __syncthreads();
 
-        UNROLL for (u32 slice = 0; slice < 2; slice++) {
-            const u32 lane = 32 * (warp + 8 * slice);
-            if (lane >= size) break;
+        UNROLL for (u32 slice = 0; slice < SLICES; slice++) {
+            if (32 * (warp + 8 * slice) >= size) break;
             UNROLL for (u32 at = 0; at < 16; at++) sums[slice][at / 4][at % 4] *= rescales[g + at / 2 % 2 * 8];
             UNROLL for (u32 step = 0; step < TILE / 16; step++) {
-                const u32 quad = 4 * step + t, offset = 2 * (size + min(lane + 4 * g, size - 4));
-                uint2 values[4];
-                UNROLL for (u32 at = 0; at < 4; at++) values[at] = as<uint2>(key_at(tile + 4 * quad + at) + offset);
+                const u32 quad = 4 * step + t;
+                const uint2* own = values[slice] + 4 * step;
                 UNROLL for (u32 at = 0; at < 4; at++) {
                     auto pair = [&](uint2 even, uint2 odd) {
                         return __byte_perm(at < 2 ? even.x : even.y, at < 2 ? odd.x : odd.y, at % 2 ? 0x7632 : 0x5410);
                     };
-                    const uint2 column = {pair(values[0], values[1]), pair(values[2], values[3])};
+                    const uint2 column = {pair(own[0], own[1]), pair(own[2], own[3])};
                     multiply_tiles(sums[slice][at], weights[g][quad], weights[g + 8][quad], column);
                 }
             }
@@ -166,7 +174,7 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
     }
 
     if (own < vectors && member == 0) as<float2>(partial_of(own) + size) = {peak, total};
-    UNROLL for (u32 at = 0; at < 8; at++) {
+    UNROLL for (u32 at = 0; at < 4 * SLICES; at++) {
         const u32 vector = g + at / 2 % 2 * 8, lane = 32 * (warp + 8 * (at / 4)) + 8 * t + at % 2 * 4;
         const auto& four = sums[at / 4];
         if (vector < vectors && lane < size) {
@@ -175,28 +183,42 @@ KERNEL(THREADS) attention(const Launch<AttentionParams, Heads> l) {
     }
 }
 
-// A block joins the splits of one query head of one row. A thread has two lanes.
+KERNEL(THREADS, 2) attention(const Launch<AttentionParams, Heads> l) {
+    attend<1>(l);
+}
+
+KERNEL(THREADS, 1) attention_wide(const Launch<AttentionParams, Heads> l) {
+    attend<MAX_SIZE / 256>(l);
+}
+
+// A block joins the splits of one query head of one row. A thread has two lanes, and each warp
+// weighs the splits for itself.
 KERNEL(THREADS) combine(const Launch<CombineParams, Heads> l) {
-    __shared__ float2 ends[MAX_SPLITS];
     const CombineParams& p = l.p;
-    const u32 size = l.shape.size, stride = l.shape.partial_floats(), lane = 2 * threadIdx.x;
+    const u32 size = l.shape.size, stride = l.shape.partial_floats(), lane = 2 * threadIdx.x, member = threadIdx.x % WARP;
+    if (lane - 2 * member >= size) return;
     const u32 splits = row_at(l.tables, p.rows, blockIdx.x / l.shape.query_heads).splits;
     const float* partials = l.scratch + p.partials + blockIdx.x * p.max_splits * stride;
     const float sink = p.sinks == NONE ? FLOOR : l.vectors[p.sinks + blockIdx.x % l.shape.query_heads];
     await_inputs();
-    if (threadIdx.x < splits) ends[threadIdx.x] = as<float2>(partials + threadIdx.x * stride + size);
-    __syncthreads();
-    if (lane >= size) return;
 
-    float peak = sink;
-    for (u32 split = 0; split < splits; split++) peak = fmaxf(peak, ends[split].x);
+    float peak = sink, total = 1;
     float2 sum = {};
-    float total = __expf(sink - peak);
-    _Pragma("unroll 8") for (u32 split = 0; split < splits; split++) {
-        float2 two = as<float2>(partials + split * stride + lane);
-        float weight = __expf(ends[split].x - peak);
-        sum.x += weight * two.x, sum.y += weight * two.y, total += weight * ends[split].y;
+    _Pragma("unroll 1") for (u32 first = 0; first < splits; first += WARP) {
+        float2 end = {FLOOR, 0}, twos[WARP] = {};
+        if (first + member < splits) end = as<float2>(partials + (first + member) * stride + size);
+        UNROLL for (u32 at = 0; at < WARP; at++) {
+            const u32 split = first + at;
+            if (split < splits && lane < size) twos[at] = as<float2>(partials + split * stride + lane);
+        }
+        const float highest = fmaxf(peak, team_max(end.x)), fade = __expf(peak - highest), own = __expf(end.x - highest);
+        total = total * fade + team_sum(own * end.y), peak = highest, sum = {sum.x * fade, sum.y * fade};
+        UNROLL for (u32 at = 0; at < WARP; at++) {
+            const float weight = exchange(own, at ^ member);
+            sum.x += weight * twos[at].x, sum.y += weight * twos[at].y;
+        }
     }
+    if (lane >= size) return;
     if (l.shape.query_stride > size) {
         float2 gates = as<float2>(l.scratch + p.queries + blockIdx.x * l.shape.query_stride + size + lane);
         sum.x *= sigmoid(gates.x), sum.y *= sigmoid(gates.y);

@@ -34,7 +34,8 @@ constexpr float FLOOR = -1e30f;
 
 struct AnyShape {};
 
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads) void
+// Takes the threads of a block, and may take the blocks that should fit on a multiprocessor.
+#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 
 template <class T>
 DEVICE T& as(void* address) {
@@ -48,6 +49,12 @@ DEVICE const T& as(const void* address) {
 
 DEVICE u32 ceiling(u32 count, u32 unit) {
     return (count + unit - 1) / unit;
+}
+
+// Several lanes share the prefetching of some bytes.
+DEVICE void prefetch(const void* start, u32 bytes, u32 lane, u32 lanes) {
+    constexpr u32 LINE = 128;
+    _Pragma("unroll 1") for (u32 at = LINE * lane; at < bytes; at += LINE * lanes) prefetch(static_cast<const u8*>(start) + at);
 }
 
 DEVICE float4 operator+(float4 a, float4 b) {
@@ -100,6 +107,11 @@ DEVICE float team_sum(float term, u32 team = WARP) {
     UNROLL for (u32 distance = WARP / 2; distance > 0; distance /= 2) {
         if (distance < team) term += exchange(term, distance);
     }
+    return term;
+}
+
+DEVICE float team_max(float term, u32 team = WARP) {
+    UNROLL for (u32 distance = 1; distance < team; distance *= 2) term = fmaxf(term, exchange(term, distance));
     return term;
 }
 

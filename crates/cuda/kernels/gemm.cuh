@@ -9,7 +9,7 @@
 
 constexpr u32 MATRIX_THREADS = 128, TILE_INPUTS = 64;
 // An expert may have few inputs, so they are skipped this many at a time.
-constexpr u32 INPUT_GROUP = 16;
+constexpr u32 INPUT_GROUP = 32;
 
 // Sixteen octets of each input, of which each of four lanes takes four. They are shuffled so that
 // a warp meets no bank twice.

@@ -1,5 +1,6 @@
-// A block multiplies some rows by a few inputs, which it first norms or gates into shared memory.
-// Each team of lanes takes a few rows, and its lanes take turns along them.
+// A block norms or gates a few inputs into shared memory, and multiplies rows by them. The grid's
+// warps take turns along the matrix. Each team of a warp's lanes has a few rows, and its lanes take
+// turns along those.
 //
 // An input must get the same bits alone as among others, so no sum is left to the compiler to fuse.
 
@@ -8,34 +9,41 @@
 #include "jobs.cuh"
 
 constexpr u32 VECTOR_THREADS = 512;
+// The columns of which each thread stages eight.
+constexpr u32 ROUND = 8 * VECTOR_THREADS;
 
-// `PASS` columns of one of a block's inputs.
-template <class Format, u32 INPUTS, bool = Format::QUANTIZED>
+// `PASS` columns of one of a block's `INPUTS`. A lane loads `DEPTH` steps of its `ROWS` at once, since
+// it mostly waits for memory.
+template <class Format, bool BATCH, bool = Format::QUANTIZED>
 struct Staged;
 
 // Signed bytes, with a scale for each chunk.
-template <class Format, u32 INPUTS>
-struct Staged<Format, INPUTS, true> {
-    static constexpr u32 PASS = INPUTS == 1 ? 8192 : 4096, STEP = 32;
-    static constexpr u32 ROWS = INPUTS == 1 ? 2 : 4, UNROLLED = INPUTS == 1 ? 2 : 1;
+template <class Format, bool BATCH>
+struct Staged<Format, BATCH, true> {
+    static constexpr u32 INPUTS = BATCH ? 4 : 1, PASS = BATCH ? 4096 : 8192, STEP = 32;
+    static constexpr u32 ROWS = 2, DEPTH = 2;
     // Halves of chunks lie apart, so that a warp's loads meet no bank twice.
     uint4 codes[2][PASS / 32];
     // The scale, and the sum of each half.
     float4 scales[PASS / 32];
 
     // The whole warp must call it, with adjacent columns.
-    DEVICE void put(u32 column, float4 values) {
+    DEVICE void put(u32 column, const float4 (&quads)[2]) {
         // As integers, so that a NaN is the largest.
         auto size = [](float value) { return __float_as_uint(value) & 0x7fffffff; };
-        u32 top = max(max(size(values.x), size(values.y)), max(size(values.z), size(values.w)));
-        UNROLL for (u32 distance = 1; distance < 8; distance *= 2) top = max(top, exchange(top, distance));
-        float scale = __uint_as_float(top) * (1.0f / 127), inverse = scale > 1e-35f ? __fdividef(1, scale) : 0;
-        auto code = [&](float value) { return __float2int_rn(value * inverse) & 255; };
-        u32 word = code(values.x) | code(values.y) << 8 | code(values.z) << 16 | code(values.w) << 24;
-        int exact = dot_bytes(word, ONES, 0);
-        UNROLL for (u32 distance = 1; distance < 4; distance *= 2) exact += exchange(exact, distance);
-        float sum = scale * exact, other = exchange(sum, 4);
-        (&codes[column / 16 % 2][column / 32].x)[column / 4 % 4] = word;
+        u32 top = 0;
+        UNROLL for (float4 it : quads) top = max(top, max(max(size(it.x), size(it.y)), max(size(it.z), size(it.w))));
+        UNROLL for (u32 distance = 1; distance < 4; distance *= 2) top = max(top, exchange(top, distance));
+        const float scale = __uint_as_float(top) * (1.0f / 127), inverse = scale > 1e-35f ? __fdividef(1, scale) : 0;
+        // Adding this leaves the nearest integer in the low byte.
+        auto code = [&](float value) { return __float_as_uint(fmaf(value, inverse, 3 << 22)); };
+        auto word = [&](float4 it) {
+            return __byte_perm(__byte_perm(code(it.x), code(it.y), 0x40), __byte_perm(code(it.z), code(it.w), 0x40), 0x5410);
+        };
+        const uint2 words = {word(quads[0]), word(quads[1])};
+        const int exact = dot_bytes(words.x, ONES, dot_bytes(words.y, ONES, 0));
+        const float sum = scale * (exact + exchange(exact, 1)), other = exchange(sum, 2);
+        (&as<uint2>(&codes[column / 16 % 2][column / 32]))[column / 8 % 2] = words;
         if (column % 32 == 0) scales[column / 32] = {scale, sum, other, 0};
     }
 
@@ -56,13 +64,13 @@ struct Staged<Format, INPUTS, true> {
     }
 };
 
-template <class Format, u32 INPUTS>
-struct Staged<Format, INPUTS, false> {
-    static constexpr u32 PASS = 8192 / INPUTS, STEP = 4, ROWS = 1, UNROLLED = 8;
-    float4 quads[PASS / 4];
+template <class Format, bool BATCH>
+struct Staged<Format, BATCH, false> {
+    static constexpr u32 INPUTS = BATCH ? 2 : 1, PASS = BATCH ? 4096 : 8192, STEP = 4, ROWS = 1, DEPTH = 8;
+    float4 values[PASS / 4];
 
-    DEVICE void put(u32 column, float4 values) {
-        quads[column / 4] = values;
+    DEVICE void put(u32 column, const float4 (&quads)[2]) {
+        values[column / 4] = quads[0], values[column / 4 + 1] = quads[1];
     }
 
     static DEVICE float4 weights(const Matrix& m, u32 row, u32 column) {
@@ -70,66 +78,91 @@ struct Staged<Format, INPUTS, false> {
     }
 
     DEVICE float add_dot(float4 weights, u32 column, float sum) const {
-        return sum + dot(weights, quads[column / 4]);
+        return sum + dot(weights, values[column / 4]);
     }
 };
 
-template <class Format, u32 INPUTS>
+template <class Format, bool BATCH>
 DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
-    using Stage = Staged<Format, INPUTS>;
-    constexpr u32 PASS = Stage::PASS, STEP = Stage::STEP, ROWS = Stage::ROWS;
+    using Stage = Staged<Format, BATCH>;
+    constexpr u32 INPUTS = Stage::INPUTS, PASS = Stage::PASS, STEP = Stage::STEP, ROWS = Stage::ROWS, DEPTH = Stage::DEPTH;
     __shared__ Stage staged[INPUTS];
     const Operand operand{l.p.operand};
     const Job job(l, l.p.jobs, blockIdx.z, operand.columns);
     // The launch chooses the size of a team.
-    const u32 team = blockDim.x, thread = threadIdx.y * team + threadIdx.x;
-    const u32 first_row = blockIdx.x * blockDim.y * ROWS, own_row = first_row + threadIdx.y * ROWS;
-    const u32 first_input = blockIdx.y * INPUTS;
-    if (first_row >= job.rows || first_input >= job.inputs) return;
+    const u32 team = blockDim.x, thread = threadIdx.y * team + threadIdx.x, first_input = blockIdx.y * INPUTS;
+    const u32 warp_rows = WARP / team * ROWS, grid_rows = gridDim.x * (VECTOR_THREADS / WARP) * warp_rows;
+    const u32 warp_offset = thread / WARP * gridDim.x * warp_rows, team_offset = threadIdx.y % (WARP / team) * ROWS;
+    if (blockIdx.x * warp_rows >= job.rows || first_input >= job.inputs) return;
     auto each_input = [&](auto work) {
         UNROLL for (u32 at = 0; at < INPUTS; at++) {
             if (at == 0 || first_input + at < job.inputs) work(at);
         }
     };
+    auto fetch = [&](u32 row) {
+        if (row >= job.rows) return;
+        const u8* start = Format::codes(job.matrix, row, 0);
+        prefetch(start, Format::codes(job.matrix, min(row + warp_rows, job.rows), 0) - start, thread % WARP, WARP);
+    };
 
     // The weights travel while the inputs are awaited and staged.
-    const u8* end = Format::codes(job.matrix, min(first_row + blockDim.y * ROWS, job.rows), 0);
-    for (const u8* line = Format::codes(job.matrix, first_row, 0) + 128 * thread; line < end; line += 128 * VECTOR_THREADS) {
-        prefetch(line);
-    }
-    if (operand.norm != NONE && 32 * thread < operand.columns) prefetch(l.vectors + operand.norm + 32 * thread);
+    fetch(blockIdx.x * warp_rows + warp_offset);
+    if (operand.norm != NONE) prefetch(l.vectors + operand.norm, 4 * operand.columns, thread, VECTOR_THREADS);
     u32 inputs[INPUTS];
     each_input([&](u32 at) { inputs[at] = operand.row_at(job.operand_row(l.tables, first_input + at)); });
     await_inputs();
 
-    float sums[INPUTS][ROWS] = {}, squares[INPUTS] = {};
-    for (u32 start = 0; start < operand.columns; start += PASS) {
-        const u32 count = min(PASS, operand.columns - start);
-        if (start > 0) __syncthreads();
-        for (u32 column = 4 * thread; column < ceiling(count, 4 * WARP) * 4 * WARP; column += 4 * VECTOR_THREADS) {
-            float4 values[INPUTS] = {};
-            if (column < count) each_input([&](u32 at) { values[at] = operand.quad(l.scratch + inputs[at], l.vectors, start + column, squares[at]); });
-            each_input([&](u32 at) { staged[at].put(column, values[at]); });
+    float scales[INPUTS];
+    auto stage = [&](u32 start, u32 count, float (&squares)[INPUTS]) {
+        __syncthreads();
+        _Pragma("unroll 1") for (u32 column = 8 * thread; column < ceiling(count, 8 * WARP) * 8 * WARP; column += ROUND) {
+            float4 quads[INPUTS][2] = {};
+            if (column < count) each_input([&](u32 at) { operand.octet(quads[at], l.scratch + inputs[at], l.vectors, start + column, squares[at]); });
+            each_input([&](u32 at) { staged[at].put(column, quads[at]); });
         }
         __syncthreads();
-        _Pragma("unroll Stage::UNROLLED") for (u32 column = STEP * threadIdx.x; column < count; column += STEP * team) {
-            decltype(Stage::weights(job.matrix, 0, 0)) weights[ROWS];
-            UNROLL for (u32 row = 0; row < ROWS; row++) weights[row] = Stage::weights(job.matrix, min(own_row + row, job.rows - 1), start + column);
-            each_input([&](u32 at) {
-                UNROLL for (u32 row = 0; row < ROWS; row++) sums[at][row] = staged[at].add_dot(weights[row], column, sums[at][row]);
-            });
+    };
+
+    for (u32 block_row = blockIdx.x * warp_rows; block_row < job.rows; block_row += grid_rows) {
+        const u32 warp_row = block_row + warp_offset, own_row = warp_row + team_offset;
+        const bool is_first = block_row < grid_rows;
+        fetch(warp_row + grid_rows);
+        float sums[INPUTS][ROWS] = {}, squares[INPUTS] = {};
+        for (u32 start = 0; start < operand.columns; start += PASS) {
+            const u32 count = min(PASS, operand.columns - start);
+            if (is_first || operand.columns > PASS) stage(start, count, squares);
+            _Pragma("unroll 1") for (u32 first = STEP * threadIdx.x; first < count && warp_row < job.rows; first += DEPTH * STEP * team) {
+                decltype(Stage::weights(job.matrix, 0, 0)) weights[DEPTH][ROWS];
+                UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
+                    const u32 column = start + min(first + at / ROWS * STEP * team, count - STEP);
+                    weights[at / ROWS][at % ROWS] = Stage::weights(job.matrix, min(own_row + at % ROWS, job.rows - 1), column);
+                }
+                each_input([&](u32 input) {
+                    UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
+                        // A branch here would make the compiler put off the load.
+                        const u32 column = first + at / ROWS * STEP * team;
+                        float& sum = sums[input][at % ROWS];
+                        const float next = staged[input].add_dot(weights[at / ROWS][at % ROWS], min(column, count - STEP), sum);
+                        sum = chosen(column < count, next, sum);
+                    }
+                });
+            }
         }
+        if (is_first) {
+            operand.into_scales<VECTOR_THREADS>(squares);
+            UNROLL for (u32 at = 0; at < INPUTS; at++) scales[at] = squares[at] * job.own_scale();
+        }
+        if (warp_row >= job.rows) continue;
+        each_input([&](u32 at) {
+            // A team's first lanes write a row each.
+            float own = 0;
+            UNROLL for (u32 row = 0; row < ROWS; row++) {
+                const float sum = team_sum(sums[at][row], team);
+                if (threadIdx.x == row) own = sum;
+            }
+            const u32 row = own_row + threadIdx.x;
+            if (threadIdx.x >= ROWS || row >= job.rows) return;
+            l.scratch[job.output + (first_input + at) * job.stride + row] = fmaf(own, scales[at], job.bias_of(row));
+        });
     }
-    operand.into_scales<VECTOR_THREADS>(squares);
-    each_input([&](u32 at) {
-        // A team's first lanes write a row each.
-        float own = 0;
-        UNROLL for (u32 row = 0; row < ROWS; row++) {
-            const float sum = team_sum(sums[at][row], team);
-            if (threadIdx.x == row) own = sum;
-        }
-        const u32 row = own_row + threadIdx.x;
-        if (threadIdx.x >= ROWS || row >= job.rows) return;
-        l.scratch[job.output + (first_input + at) * job.stride + row] = fmaf(own, squares[at] * job.own_scale(), job.bias_of(row));
-    });
 }

@@ -42,6 +42,12 @@ DEVICE int dot_bytes(u32 a, u32 b, int sum) {
     return sum;
 }
 
+// `condition ? yes : no`, which the compiler cannot turn into a branch.
+DEVICE float chosen(bool condition, float yes, float no) {
+    asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %1, %0, p; }" : "+f"(no) : "f"(yes), "r"(u32(condition)));
+    return no;
+}
+
 // The value of the lane whose number differs by these bits.
 template <class T>
 DEVICE T exchange(T value, u32 bits) {

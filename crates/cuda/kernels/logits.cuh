@@ -21,11 +21,12 @@ KERNEL(THREADS) softcap(const Launch<SoftcapParams, AnyShape> l) {
 struct OwnChunk {
     u32 number, lane;
     float logits[CHUNK / WARP];
-    // The row's part of the output.
-    float* output;
+    // The row's.
+    float *peaks, *weights;
 
     DEVICE OwnChunk(const Launch<ShortlistParams, AnyShape>& l)
-        : number((blockIdx.x * THREADS + threadIdx.x) / WARP), lane(threadIdx.x % WARP), output(l.scratch + l.p.output + blockIdx.y * l.p.stride) {
+        : number((blockIdx.x * THREADS + threadIdx.x) / WARP), lane(threadIdx.x % WARP),
+          peaks(l.scratch + l.p.summaries + 2 * blockIdx.y * l.p.chunks), weights(peaks + l.p.chunks) {
         UNROLL for (u32 at = 0; at < CHUNK / WARP; at++) {
             const u32 token = number * CHUNK + at * WARP + lane;
             logits[at] = token < l.p.vocabulary ? l.scratch[l.p.logits + blockIdx.y * l.p.vocabulary + token] : FLOOR;
@@ -38,26 +39,31 @@ KERNEL(THREADS) summarize(const Launch<ShortlistParams, AnyShape> l) {
     const OwnChunk own(l);
     float peak = FLOOR, weight = 0, faults = 0;
     UNROLL for (float logit : own.logits) peak = fmaxf(peak, logit), faults += !isfinite(logit);
-    UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) peak = fmaxf(peak, exchange(peak, distance));
+    peak = team_max(peak);
     UNROLL for (float logit : own.logits) weight += expf(logit - peak);
     weight = team_sum(weight), faults = team_sum(faults);
     if (own.lane > 0 || own.number >= l.p.chunks) return;
-    own.output[own.number] = peak, own.output[l.p.chunks + own.number] = faults > 0 ? -1 : weight;
+    own.peaks[own.number] = peak, own.weights[own.number] = faults > 0 ? -1 : weight;
 }
 
-// A chunk's rank is the number of those that beat it.
+// A chunk's rank is the number of those that beat it. Each warp also sums the weights as if its
+// chunk were the first, and the one that is keeps the sum.
 KERNEL(THREADS) shortlist(const Launch<ShortlistParams, AnyShape> l) {
     await_inputs();
     const OwnChunk own(l);
     if (own.number >= l.p.chunks) return;
-    const float peak = own.output[own.number];
-    float beaten = 0;
+    const float peak = own.peaks[own.number];
+    float beaten = 0, total = 0, faults = 0;
     _Pragma("unroll 16") for (u32 other = own.lane; other < l.p.chunks; other += WARP) {
-        beaten += own.output[other] > peak || (own.output[other] == peak && other < own.number);
+        const float rival = own.peaks[other], weight = own.weights[other];
+        beaten += (rival > peak) | ((rival == peak) & (other < own.number));
+        total += weight * __expf(rival - peak), faults += weight < 0;
     }
     const u32 rank = team_sum(beaten);
     if (rank >= LISTED) return;
-    float* listed = own.output + 2 * l.p.chunks + rank * (1 + CHUNK);
+    total = team_sum(total), faults = team_sum(faults);
+    float *output = l.scratch + l.p.output + blockIdx.y * l.p.stride, *listed = output + 1 + rank * (1 + CHUNK);
+    if (own.lane == 0 && rank == 0) output[0] = faults > 0 ? -1 : total;
     if (own.lane == 0) listed[0] = own.number;
     UNROLL for (u32 at = 0; at < CHUNK / WARP; at++) listed[1 + at * WARP + own.lane] = own.logits[at];
 }

@@ -3,12 +3,12 @@
 #include "gemm.cuh"
 #include "gemv.cuh"
 
-KERNEL(VECTOR_THREADS) gemv(const Launch<MatmulParams, Groups> l) {
-    multiply_vectors<FORMAT, 1>(l);
+KERNEL(VECTOR_THREADS, 2) gemv(const Launch<MatmulParams, Groups> l) {
+    multiply_vectors<FORMAT, false>(l);
 }
 
-KERNEL(VECTOR_THREADS) gemv_batch(const Launch<MatmulParams, Groups> l) {
-    multiply_vectors<FORMAT, 4>(l);
+KERNEL(VECTOR_THREADS, 1) gemv_batch(const Launch<MatmulParams, Groups> l) {
+    multiply_vectors<FORMAT, true>(l);
 }
 
 KERNEL(MATRIX_THREADS) gemm(const Launch<MatmulParams, Groups> l) {

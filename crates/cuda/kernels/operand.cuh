@@ -28,19 +28,21 @@ struct Operand : OperandParams {
         return start + row * columns * (up ? 2 : 1);
     }
 
-    // Four values of a row. A norm's own scale is left out, and their squares are summed for it.
-    DEVICE float4 quad(const float* row, const float* vectors, u32 column, float& squares) const {
-        if (up == 1) {
-            float4 a = as<float4>(row + 2 * column), b = as<float4>(row + 2 * column + 4);
-            return {gate(a.x, a.y), gate(a.z, a.w), gate(b.x, b.y), gate(b.z, b.w)};
+    // Eight values of a row. A norm's own scale is left out, and their squares are summed for it.
+    DEVICE void octet(float4 (&quads)[2], const float* row, const float* vectors, u32 column, float& squares) const {
+        const float* first = row + (up == 1 ? 2 * column : column);
+        const float* second = up == 1 ? first + 8 : up ? first + up : vectors + norm + column;
+        const float4 a = as<float4>(first), b = as<float4>(first + 4);
+        float4 c = {1, 1, 1, 1}, d = c;
+        if (up || norm != NONE) c = as<float4>(second), d = as<float4>(second + 4);
+        if (up == 0) {
+            squares += dot(a, a) + dot(b, b);
+            quads[0] = a * c, quads[1] = b * d;
+            return;
         }
-        float4 a = as<float4>(row + column);
-        if (up) {
-            float4 b = as<float4>(row + column + up);
-            return {gate(a.x, b.x), gate(a.y, b.y), gate(a.z, b.z), gate(a.w, b.w)};
-        }
-        squares += dot(a, a);
-        return norm == NONE ? a : a * as<float4>(vectors + norm + column);
+        const bool alternate = up == 1;
+        quads[0] = gate(alternate ? float4{a.x, a.z, b.x, b.z} : a, alternate ? float4{a.y, a.w, b.y, b.w} : c);
+        quads[1] = gate(alternate ? float4{c.x, c.z, d.x, d.z} : b, alternate ? float4{c.y, c.w, d.y, d.w} : d);
     }
 
     // Turns each thread's sums of squares into those scales. A kernel may call it once.
@@ -48,6 +50,10 @@ struct Operand : OperandParams {
     DEVICE void into_scales(float (&squares)[COUNT]) const {
         if (norm != NONE) block_sums<BLOCK>(squares);
         UNROLL for (float& it : squares) it = norm == NONE ? 1 : rsqrtf(it / columns + epsilon);
+    }
+
+    DEVICE float4 gate(float4 x, float4 ups) const {
+        return {gate(x.x, ups.x), gate(x.y, ups.y), gate(x.z, ups.z), gate(x.w, ups.w)};
     }
 
     DEVICE float gate(float x, float up_value) const {

@@ -184,6 +184,7 @@ struct ShortlistParams {
     Offset logits;
     u32 vocabulary;
     u32 chunks;
+    Offset summaries;
     Offset output;
     u32 stride;
 };

@@ -7,6 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
     CU_DEVICE_ATTRIBUTE_INTEGRATED as INTEGRATED,
+    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as MULTIPROCESSORS,
 };
 use cudarc::driver::sys::{CUdevice, is_culib_present};
 use siskin_gpu::{Adapter, Device, DeviceError, Kind};
@@ -26,6 +27,7 @@ pub struct Card {
     kind: Kind,
     memory_bytes: u64,
     pub(crate) capability: (i32, i32),
+    pub(crate) multiprocessors: u32,
     /// None if the card is too old.
     target: Option<Target>,
 }
@@ -63,6 +65,7 @@ impl Card {
                 kind: if attribute(INTEGRATED)? == 0 { Kind::Discrete } else { Kind::Integrated },
                 memory_bytes: ask!(cuDeviceTotalMem_v2(handle))? as u64,
                 capability,
+                multiprocessors: attribute(MULTIPROCESSORS)? as u32,
                 target: Target::of(capability, ask!(cuDriverGetVersion())?),
             })
         }

@@ -26,14 +26,17 @@ const MAX_BUFFER_BYTES: usize = 32 << 30;
 /// Fewer dispatches than this are launched sooner one by one.
 const SHORTEST_GRAPH: usize = 4;
 const MAX_GRAPHS: usize = 512;
+const LANDING_BYTES: usize = 2 << 20;
 
 enum Allocation {
     Card(CUdeviceptr),
     Host(Arc<HostPages>),
 }
 
+#[derive(Default)]
 struct State {
     target: Target,
+    multiprocessors: u32,
     buffers: Vec<Allocation>,
     fences: Fences,
     graphs: HashMap<(Bindings, Vec<Dispatch>), Graph>,
@@ -47,6 +50,8 @@ pub struct Cuda {
     kernels: CUstream,
     copies: CUstream,
     state: Mutex<State>,
+    /// Pinned memory for small results, which the driver copies far sooner than into any other.
+    landing: Mutex<*mut u8>,
     failure: OnceLock<String>,
 }
 
@@ -89,7 +94,12 @@ impl Cuda {
                 context,
                 kernels: stream()?,
                 copies: stream()?,
-                state: Mutex::new(State::new(target)),
+                state: Mutex::new(State {
+                    target,
+                    multiprocessors: card.multiprocessors,
+                    ..State::default()
+                }),
+                landing: Mutex::new(ask!(cuMemAllocHost_v2(LANDING_BYTES))?.cast()),
                 failure: OnceLock::new(),
             })
         }
@@ -107,11 +117,6 @@ impl Cuda {
 }
 
 impl State {
-    fn new(target: Target) -> Self {
-        let (buffers, fences, graphs, modules) = Default::default();
-        Self { target, buffers, fences, graphs, modules }
-    }
-
     fn add(&mut self, allocation: Allocation) -> Buffer {
         self.buffers.push(allocation);
         Buffer(self.buffers.len() - 1)
@@ -159,7 +164,12 @@ impl State {
             // SAFETY: the caller's promise.
             let function = unsafe { self.modules.function(dispatch, self.target) }?;
             let buffers = [scratch, vectors, tables, dispatch.data.unwrap_or(scratch)];
-            Ok(Launch::new(function, dispatch, buffers.map(|buffer| self.address(buffer.at(0)))))
+            Ok(Launch::new(
+                function,
+                dispatch,
+                buffers.map(|buffer| self.address(buffer.at(0))),
+                self.multiprocessors,
+            ))
         };
         submission.dispatches.iter().map(launch).collect()
     }
@@ -237,12 +247,22 @@ impl Device for Cuda {
         // SAFETY: each target has room for its bytes, and the copies end before this does.
         self.attempt(|| unsafe {
             self.state.lock().run(submission, self.kernels)?;
+            let (landing, mut landed, mut used) = (self.landing.lock(), Vec::new(), 0);
             for (source, bytes) in reads {
-                let (source, target) =
-                    (self.state.lock().address(*source), bytes.as_mut_ptr().cast());
-                call!(cuMemcpyDtoHAsync_v2(target, source, bytes.len(), self.kernels))?;
+                let (source, length) = (self.state.lock().address(*source), bytes.len());
+                let mut target = bytes.as_mut_ptr();
+                if used + length <= LANDING_BYTES {
+                    target = landing.add(used);
+                    used += length;
+                    landed.push((target, bytes));
+                }
+                call!(cuMemcpyDtoHAsync_v2(target.cast(), source, length, self.kernels))?;
             }
-            call!(cuStreamSynchronize(self.kernels))
+            call!(cuStreamSynchronize(self.kernels))?;
+            for (place, bytes) in landed {
+                bytes.copy_from_slice(std::slice::from_raw_parts(place, bytes.len()));
+            }
+            Ok(())
         });
     }
 
@@ -259,7 +279,7 @@ impl Device for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
-        let state = std::mem::replace(self.state.get_mut(), State::new(Target::Turing));
+        let state = std::mem::take(self.state.get_mut());
         // SAFETY: nothing is freed before the streams are idle, and the context goes last. A
         // failure here leaves nothing to be done.
         unsafe {
@@ -273,6 +293,7 @@ impl Drop for Cuda {
                     Allocation::Host(it) => call!(cuMemHostUnregister(it.bytes().as_ptr().cast())),
                 };
             }
+            let _ = call!(cuMemFreeHost(self.landing.get_mut().cast()));
             drop(state);
             let _ = call!(cuDevicePrimaryCtxRelease_v2(self.card));
         }

@@ -28,8 +28,13 @@ pub struct Launch {
 }
 
 impl Launch {
-    pub fn new(function: CUfunction, dispatch: &Dispatch, buffers: [CUdeviceptr; 4]) -> Self {
-        let (grid, block) = geometry(dispatch);
+    pub fn new(
+        function: CUfunction,
+        dispatch: &Dispatch,
+        buffers: [CUdeviceptr; 4],
+        multiprocessors: u32,
+    ) -> Self {
+        let (grid, block) = geometry(dispatch, multiprocessors);
         let shape = shape(dispatch.kernel.shape()).map(|count| count as u32);
         let argument = Argument { buffers, shape, params: dispatch.kernel.params() };
         Self { function, grid, block, argument }
@@ -125,22 +130,41 @@ impl Drop for Graph {
 pub fn entry_point(dispatch: &Dispatch) -> &'static str {
     match dispatch.kernel {
         Kernel::Gemv(..) if dispatch.extent[1] > 1 => "gemv_batch",
+        Kernel::Attention(heads, _) if heads.size > 256 => "attention_wide",
         kernel => kernel.name(),
     }
 }
 
+/// Each block stages its inputs once, so there are no more than can run at a time.
+fn vector_geometry(
+    format: Format,
+    columns: u32,
+    [rows, inputs, jobs]: [u32; 3],
+    multiprocessors: u32,
+) -> ([u32; 3], [u32; 2]) {
+    const THREADS: u32 = 512;
+    let (step, team_rows, block_inputs) = if format.block() == 1 { (4, 1, 2) } else { (32, 2, 4) };
+    // Each lane of a team should have some four steps along a row.
+    let team = (columns / step).div_ceil(4).next_power_of_two().clamp(8, 32);
+    let (warps, batches) = (rows.div_ceil(32 / team * team_rows), inputs.div_ceil(block_inputs));
+    let once = (multiprocessors / (batches * jobs)).max(1);
+    // A second block on each multiprocessor is worth its staging only if it saves a turn.
+    let is_enough = inputs > 1 || warps <= once * THREADS / 32;
+    let blocks = if is_enough { once } else { (2 * multiprocessors / jobs).max(1) };
+    ([blocks.min(warps.div_ceil(2)), batches, jobs], [team, THREADS / team])
+}
+
 /// The grid of blocks and the threads of each, as the kernels' sources expect them.
-fn geometry(&Dispatch { kernel, extent: [x, y, z], .. }: &Dispatch) -> ([u32; 3], [u32; 2]) {
+fn geometry(
+    &Dispatch { kernel, extent: [x, y, z], .. }: &Dispatch,
+    multiprocessors: u32,
+) -> ([u32; 3], [u32; 2]) {
     const THREADS: u32 = 256;
     let grid = match kernel {
         Kernel::Gemv(format, params) => {
-            let (step, rows) =
-                if format.block() == 1 { (4, 1) } else { (32, if y > 1 { 4 } else { 2 }) };
-            // Each lane of a team should have some four steps along a row.
-            let team = (params.operand.columns / step).div_ceil(4).next_power_of_two().clamp(8, 32);
-            return ([x.div_ceil(512 / team * rows), y.div_ceil(4), z], [team, 512 / team]);
+            return vector_geometry(format, params.operand.columns, [x, y, z], multiprocessors);
         }
-        Kernel::AddResidual(_) => return ([x, y, z], [1024, 1]),
+        Kernel::WeightedSum(_) => [x.div_ceil(4 * THREADS), y, z],
         Kernel::Gemm(format, _) => {
             let rows = if format.block() == 1 { 64 } else { 128 };
             return ([x.div_ceil(rows), y.div_ceil(64), z], [128, 1]);
@@ -152,7 +176,6 @@ fn geometry(&Dispatch { kernel, extent: [x, y, z], .. }: &Dispatch) -> ([u32; 3]
             [x.div_ceil(THREADS / 32), y, z]
         }
         Kernel::Conv(..)
-        | Kernel::WeightedSum(_)
         | Kernel::Softcap(_)
         | Kernel::Map(_)
         | Kernel::Rotate(_)

@@ -1,8 +1,9 @@
 //! The architectures that the PTX can be specialised for.
 
 /// Each is its compute capability, and serves later cards too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
+    #[default]
     Turing = 75,
     /// Adds asynchronous copies, and longer products on tensor cores.
     Ampere = 80,

@@ -15,6 +15,9 @@ const DECAY: f32 = 0.97;
 /// traces of trained Gemma 4 and Qwen3.
 const RECENCY_BONUS: f32 = 0.25 / (1.0 - DECAY);
 
+/// These rows of a batch name more experts than can be prefetched.
+const PREDICTED_ROWS: usize = 128;
+
 pub struct ExpertCache<S> {
     pub pool: Pool<S>,
     /// Whether every expert has a fixed slot.
@@ -116,13 +119,20 @@ impl<S: Slot> ExpertCache<S> {
         choose(router, vectors, logits, preferred.as_deref())
     }
 
-    /// Ages the frequency scores by the batch's tokens.
-    pub fn decay(&mut self, batch: &Batch) {
+    /// Ages the frequency scores by the batch's tokens. A long batch will use most experts, so those
+    /// of the layers that it has yet to reach are the last to be evicted, and the nearest last of all.
+    pub fn begin(&mut self, spec: &Spec, batch: &Batch) {
         self.pool.decay_uses(DECAY.powi(batch.rows() as i32));
+        let is_long = |moe: &&Experts| batch.rows() * moe.router.top_k >= 2 * moe.units.len();
+        for (depth, moe) in spec.moe_layers().filter(is_long).enumerate() {
+            let bonus = (spec.layers.len() - depth) as f32 * 8.0 * RECENCY_BONUS;
+            moe.units.iter().for_each(|unit| self.pool.set_bonus(unit.0, bonus));
+        }
     }
 
     /// Starts to fetch the likeliest of the experts that a router is predicted to choose.
     pub fn prefetch(&mut self, moe: &Experts, logits: &[f32], batch: &Batch, from_disk: bool) {
+        let logits = &logits[..logits.len().min(PREDICTED_ROWS * moe.units.len())];
         let likeliest =
             Routing::new(moe.router.top_k, &self.choose(moe, logits, batch)).by_weight();
         // A copy to a card cannot be withdrawn, and a row's mixer lasts about as long as one.
@@ -141,10 +151,14 @@ impl<S: Slot> ExpertCache<S> {
     fn request(&mut self, moe: &Experts, choices: &[Choice], batch: &Batch) -> Routing {
         let routing = Routing::new(moe.router.top_k, choices);
         let units = || routing.groups.iter().map(|group| moe.units[group.expert].0);
+        let decayed = std::iter::successors(Some(1.0), |share| Some(share * DECAY));
+        let by_age = Vec::from_iter(decayed.take(batch.rows().min(1000)));
         for (unit, group) in units().zip(&routing.groups) {
-            let rows = &routing.rows[group.choices.clone()];
-            let ages = rows.iter().map(|row| batch.rows() as u32 - 1 - row);
-            self.pool.count_uses(unit, ages.map(|age| DECAY.powi(age.min(1000) as i32)).sum());
+            let rows = routing.rows[group.choices.clone()].iter();
+            self.pool.count_uses(
+                unit,
+                rows.filter_map(|&row| by_age.get(batch.rows() - 1 - row as usize)).sum(),
+            );
         }
         for unit in &moe.units {
             self.pool.set_bonus(unit.0, 0.0);

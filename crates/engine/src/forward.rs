@@ -72,7 +72,7 @@ impl<C: Compute> Forward<C> {
         for (slice, rows) in needed() {
             dense.with(slice.unit, |slot| compute.embed(slice, slot, rows))?;
         }
-        experts.decay(batch);
+        experts.begin(spec, batch);
         run_graph(spec.prologue.as_ref(), compute, dense, batch)
     }
 

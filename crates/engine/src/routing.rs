@@ -93,27 +93,43 @@ pub struct ExpertChoices {
 impl Routing {
     /// Takes `top_k` choices for each row.
     pub fn new(top_k: usize, choices: &[Choice]) -> Self {
-        let numbered = choices.iter().enumerate();
-        let mut choices =
-            Vec::from_iter(numbered.map(|(at, it)| (it.expert, (at / top_k) as u32, it.weight)));
-        choices.sort_unstable_by_key(|&(expert, row, _)| (expert, row));
-        // A table may name an expert twice for a token.
-        choices.dedup_by(|next, kept| {
-            let is_same = (next.0, next.1) == (kept.0, kept.1);
-            kept.2 += if is_same { next.2 } else { 0.0 };
-            is_same
-        });
-
-        let mut end = 0;
-        let groups = choices.chunk_by(|a, b| a.0 == b.0).map(|group| {
-            end += group.len();
-            ExpertChoices { expert: group[0].0, choices: end - group.len()..end }
-        });
-        Self {
-            groups: groups.collect(),
-            rows: choices.iter().map(|choice| choice.1).collect(),
-            weights: choices.iter().map(|choice| choice.2).collect(),
+        // A counting sort by expert. Rows come in order, and so stay in order.
+        let mut places = vec![0; choices.iter().map(|it| it.expert + 1).max().unwrap_or(0)];
+        choices.iter().for_each(|choice| places[choice.expert] += 1);
+        let (mut groups, mut end) = (Vec::new(), 0);
+        for (expert, place) in places.iter_mut().enumerate().filter(|it| *it.1 > 0) {
+            let start = end;
+            end += std::mem::replace(place, start);
+            groups.push(ExpertChoices { expert, choices: start..end });
         }
+        let (mut rows, mut weights) = (vec![0; end], vec![0.0; end]);
+        for (row, choices) in (0..).zip(choices.chunks(top_k)) {
+            for &Choice { expert, weight } in choices {
+                (rows[places[expert]], weights[places[expert]]) = (row, weight);
+                places[expert] += 1;
+            }
+        }
+        Self { groups, rows, weights }.without_repeats()
+    }
+
+    /// A table may name an expert twice for a token, and then the weights add up.
+    fn without_repeats(mut self) -> Self {
+        let mut end = 0;
+        for group in &mut self.groups {
+            let start = end;
+            for at in group.choices.clone() {
+                if end > start && self.rows[end - 1] == self.rows[at] {
+                    self.weights[end - 1] += self.weights[at];
+                } else {
+                    (self.rows[end], self.weights[end]) = (self.rows[at], self.weights[at]);
+                    end += 1;
+                }
+            }
+            group.choices = start..end;
+        }
+        self.rows.truncate(end);
+        self.weights.truncate(end);
+        self
     }
 
     /// The experts, from the largest total weight to the smallest.

@@ -1,6 +1,7 @@
 //! Runs a layer's experts, and sums their outputs.
 
-use siskin_engine::{ExpertSum, ExpertWork, Result};
+use bytemuck::Zeroable;
+use siskin_engine::{ExpertSum, ExpertWork, Phase, Result};
 use siskin_model::{Mlp, Spec};
 
 use crate::Kernel;
@@ -74,17 +75,27 @@ impl<'a> Experts<'a> {
     /// Adds staged row `i` to the sum of `rows[i]`. The device's `choices`, if given, replace the weights.
     fn sum(&mut self, rows: &[u32], weights: &[f32], choices: Offset) -> Result<()> {
         let Self { recorder, moe, begun, .. } = self;
-        let mut terms = Vec::from_iter(
-            (0..).zip(weights).map(|(staged_row, &weight)| SumTerm { staged_row, weight }),
-        );
-        let row_of = |term: &SumTerm| rows[term.staged_row as usize];
-        // The sort is stable, which keeps the order of each row's terms.
-        terms.sort_by_key(row_of);
-        let sums = Vec::from_iter(terms.chunk_by(|a, b| row_of(a) == row_of(b)).map(|terms| {
-            let row = row_of(&terms[0]);
-            let begun = std::mem::replace(&mut begun[row as usize], true).into();
-            SumRow { row, terms: recorder.table(terms), count: terms.len() as u32, begun }
+        // A counting sort by row, which keeps the order of each row's terms.
+        let mut counts = vec![0; begun.len()];
+        rows.iter().for_each(|&row| counts[row as usize] += 1);
+        let mut end = 0;
+        let mut places = Vec::from_iter(counts.iter().map(|count| {
+            end += count;
+            end - count
         }));
+        let mut terms = vec![SumTerm::zeroed(); rows.len()];
+        for (staged_row, (&row, &weight)) in (0..).zip(rows.iter().zip(weights)) {
+            terms[places[row as usize]] = SumTerm { staged_row, weight };
+            places[row as usize] += 1;
+        }
+        let table = recorder.table(&terms);
+        let sums =
+            Vec::from_iter((0..begun.len()).filter(|&row| counts[row] > 0).map(|row| SumRow {
+                row: row as u32,
+                terms: table + (places[row] - counts[row]) * size_of::<SumTerm>() / 4,
+                count: counts[row] as u32,
+                begun: std::mem::replace(&mut begun[row], true).into(),
+            }));
         let hidden_size = moe.mlp.down.rows;
         let params = WeightedSumParams {
             rows: recorder.table(&sums),
@@ -105,7 +116,12 @@ impl ExpertSum<GpuSlot> for Experts<'_> {
 
     fn run(&mut self, work: &[ExpertWork<GpuSlot>]) -> Result<()> {
         self.run_mlps(work.iter().map(|it| (it.slot.into(), it.rows, it.first_staged)))?;
-        self.recorder.end_call(&Vec::from_iter(work.iter().map(|it| it.slot)))
+        self.recorder.end_call(&Vec::from_iter(work.iter().map(|it| it.slot)))?;
+        // The device has little else to do while the host records the rest.
+        if self.recorder.phase == Phase::Prefill {
+            self.recorder.submit()?;
+        }
+        Ok(())
     }
 
     fn accumulate(&mut self, rows: &[u32], weights: &[f32]) -> Result<()> {

@@ -309,8 +309,11 @@ shared_structs! {
         logits: Offset,
         vocabulary: u32,
         chunks: u32,
-        /// For each row: the highest logit of each chunk; then each chunk's weight relative to that,
-        /// or -1 if a logit is not finite; and then the listed chunks, each a number and its logits.
+        /// For each row: each chunk's highest logit, and then each one's weight relative to that, or
+        /// -1 if a logit is not finite.
+        summaries: Offset,
+        /// For each row: its total weight, or -1; and then the listed chunks in the order of their
+        /// peaks, each a number and its logits.
         output: Offset,
         /// From one row's output to the next.
         stride: u32,

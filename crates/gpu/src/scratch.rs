@@ -97,7 +97,7 @@ impl Scratch {
             sum: take(sizes.residual),
             logits: take((2 * sizes.router_logits).max(LOGIT_ROWS * spec.vocabulary) + 1),
             choices: take(capacity * spec.top_k() * CHOICE_FLOATS + sizes.router_logits + 1),
-            shortlists: take(LOGIT_ROWS * Shortlists::new(spec.vocabulary).row_floats() + 1),
+            shortlists: take(Shortlists::new(spec.vocabulary).scratch_floats()),
             gates: take(capacity),
             values: take(sizes.values),
             scores: take(score_floats),

@@ -1,9 +1,9 @@
 //! Finds the likeliest tokens without reading all the logits back.
 //!
 //! The vocabulary is cut into chunks. The likeliest tokens all lie in as many chunks with the
-//! highest peaks, so the device returns those whole, and only the peak and the weight of the others.
+//! highest peaks, so the device returns those whole, and only the total weight of all.
 
-use siskin_engine::{Error, Result, Shortlist};
+use siskin_engine::{Error, LOGIT_ROWS, Result, Shortlist};
 
 use crate::Kernel;
 use crate::params::ShortlistParams;
@@ -22,9 +22,14 @@ impl Shortlists {
         Self { vocabulary, chunks: vocabulary.div_ceil(CHUNK) }
     }
 
-    /// Of the kernels' output.
-    pub fn row_floats(self) -> usize {
-        2 * self.chunks + self.chunks.min(Shortlist::LEAST) * (1 + CHUNK)
+    /// For the output, its receipt, and the summaries.
+    pub fn scratch_floats(self) -> usize {
+        LOGIT_ROWS * (self.row_floats() + 2 * self.chunks) + 1
+    }
+
+    /// Of the output.
+    fn row_floats(self) -> usize {
+        1 + self.chunks.min(Shortlist::LEAST) * (1 + CHUNK)
     }
 
     /// Of the logits in the scratch.
@@ -33,6 +38,7 @@ impl Shortlists {
             logits: recorder.scratch.logits,
             vocabulary: self.vocabulary as u32,
             chunks: self.chunks as u32,
+            summaries: recorder.scratch.shortlists + (rows * self.row_floats() + 1),
             output: recorder.scratch.shortlists,
             stride: self.row_floats() as u32,
         };
@@ -44,23 +50,23 @@ impl Shortlists {
     }
 
     fn parse(self, row: &[f32]) -> Result<Shortlist> {
-        let (summaries, listed) = row.split_at(2 * self.chunks);
-        let (peaks, weights) = summaries.split_at(self.chunks);
-        if weights.iter().any(|&weight| weight < 0.0) {
+        if row[0] < 0.0 {
             return Err(Error::NotFinite);
         }
         let mut listed =
-            Vec::from_iter(listed.chunks(1 + CHUNK).map(|it| (it[0] as usize, &it[1..])));
-        let peak = peaks[listed[0].0];
-        let floor =
-            listed.get(Shortlist::LEAST - 1).map_or(f32::NEG_INFINITY, |last| peaks[last.0]);
+            Vec::from_iter(row[1..].chunks(1 + CHUNK).map(|it| (it[0] as usize, &it[1..])));
+        let last = listed.get(Shortlist::LEAST - 1).map_or(&[][..], |last| last.1);
+        let floor = last.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         listed.sort_unstable_by_key(|&(number, _)| number);
-        let all = listed
-            .iter()
-            .flat_map(|&(number, logits)| (number * CHUNK..self.vocabulary).zip(logits));
-        let (tokens, logits) =
-            all.filter(|it| *it.1 >= floor).map(|(token, &logit)| (token as u32, logit)).unzip();
-        let weights = peaks.iter().zip(weights).map(|(own, weight)| weight * (own - peak).exp());
-        Ok(Shortlist { tokens, logits, total_weight: weights.map(f64::from).sum() })
+        let (mut tokens, mut logits) = (Vec::new(), Vec::new());
+        for (number, chunk) in listed {
+            for (token, &logit) in (number * CHUNK..self.vocabulary).zip(chunk) {
+                if logit >= floor {
+                    tokens.push(token as u32);
+                    logits.push(logit);
+                }
+            }
+        }
+        Ok(Shortlist { tokens, logits, total_weight: row[0].into() })
     }
 }

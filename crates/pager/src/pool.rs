@@ -10,6 +10,9 @@ use crate::{Error, Readers, Result, Slot, Traffic};
 
 /// Reads that may be ahead of their use. More would only flush the cache during a prefill.
 const READ_AHEAD: usize = 32;
+/// A copy to a card counts as ready at once. A batch has no more than this many, so that the card works
+/// on one while the next is on its way.
+const BATCH_FETCHES: usize = READ_AHEAD / 3;
 /// The units of a fill between two chances to end it.
 const FILL_STRIDE: usize = 16;
 
@@ -29,9 +32,10 @@ struct Unit {
 }
 
 impl Unit {
-    /// The bits of a positive float sort as the float does.
-    fn priority(self) -> u32 {
-        (self.score + self.bonus).to_bits()
+    /// What it costs to evict: first its hold, and then its score. The bits of a positive float sort
+    /// as the float does.
+    fn cost(self) -> u64 {
+        (self.hold as u64) << 32 | u64::from((self.score + self.bonus).to_bits())
     }
 }
 
@@ -54,7 +58,9 @@ enum Hold {
     /// The same, but it was just prefetched, and would be read twice.
     Prefetched,
     /// It keeps its slot until it has been used.
-    Leased { missed: bool },
+    Leased,
+    /// The same, and it was not in a slot when it was leased.
+    Fetched,
 }
 
 /// Slots that cache units, and evict the one with the lowest frequency score.
@@ -205,8 +211,12 @@ impl<S: Slot> Pool<S> {
                 self.receive(done)?;
             }
             self.admit();
-            let batch: Vec<_> =
-                remaining.iter().filter_map(|&at| Some((at, self.ready(at)?))).collect();
+            let ready = remaining.iter().filter_map(|&at| Some((at, self.ready(at)?)));
+            let mut fetched = 0;
+            let batch = Vec::from_iter(ready.take_while(|&(at, _)| {
+                fetched += usize::from(self.units[self.request[at]].hold == Hold::Fetched);
+                fetched <= BATCH_FETCHES
+            }));
             if batch.is_empty() {
                 self.await_read()?;
             } else {
@@ -332,7 +342,8 @@ impl<S: Slot> Pool<S> {
             }
             self.traffic.uses += 1;
             let state = &mut self.units[unit];
-            (state.hold, state.settled) = (Hold::Leased { missed }, !missed);
+            (state.hold, state.settled) =
+                (if missed { Hold::Fetched } else { Hold::Leased }, !missed);
             state.missed = std::mem::take(&mut state.fresh);
             self.reads_ahead += usize::from(missed);
             self.leases += 1;
@@ -343,7 +354,7 @@ impl<S: Slot> Pool<S> {
     fn victim(&self, newcomer: usize, limit: Hold) -> Option<usize> {
         self.slots.victim(self.active, self.units[newcomer].class, |unit| {
             let state = self.units[unit];
-            (state.hold <= limit).then_some((state.hold, state.priority()))
+            (state.hold <= limit).then_some(state.cost())
         })
     }
 
@@ -352,7 +363,7 @@ impl<S: Slot> Pool<S> {
         self.backing.victim(self.backing.len(), self.units[newcomer].class, |unit| {
             let state = self.units[unit];
             let needed = !(state.settled && self.slots.has(unit));
-            Some((needed, state.hold, state.priority()))
+            Some(u64::from(needed) << 40 | state.cost())
         })
     }
 
@@ -428,12 +439,9 @@ impl<S: Slot> Pool<S> {
     }
 
     fn end_lease(&mut self, position: usize) {
-        if let Hold::Leased { missed } =
-            std::mem::take(&mut self.units[self.request[position]].hold)
-        {
-            self.leases -= 1;
-            self.reads_ahead -= usize::from(missed);
-        }
+        let hold = std::mem::take(&mut self.units[self.request[position]].hold);
+        self.leases -= usize::from(hold >= Hold::Leased);
+        self.reads_ahead -= usize::from(hold == Hold::Fetched);
     }
 
     fn abandon(&mut self) {

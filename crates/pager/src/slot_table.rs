@@ -1,16 +1,19 @@
 //! Which unit is in which slot.
 
-struct Entry<S> {
-    /// Away while a read thread fills it.
-    slot: Option<S>,
-    unit: Option<usize>,
+/// These are scanned for every miss, and so lie apart from the slots.
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    unit: Option<u32>,
     /// It takes only units of this size class.
     class: u8,
+    /// Whether a read thread has the slot.
+    is_away: bool,
 }
 
 /// Slots of one kind of memory.
 pub(crate) struct SlotTable<S> {
-    entries: Vec<Entry<S>>,
+    slots: Vec<Option<S>>,
+    entries: Vec<Entry>,
     /// The entry of each unit.
     places: Vec<Option<usize>>,
     away: usize,
@@ -18,9 +21,13 @@ pub(crate) struct SlotTable<S> {
 
 impl<S> SlotTable<S> {
     pub fn new(slots: Vec<S>, units: usize) -> Self {
-        let entries =
-            slots.into_iter().map(|slot| Entry { slot: Some(slot), unit: None, class: 0 });
-        Self { entries: entries.collect(), places: vec![None; units], away: 0 }
+        let entries = vec![Entry::default(); slots.len()];
+        Self {
+            slots: slots.into_iter().map(Some).collect(),
+            entries,
+            places: vec![None; units],
+            away: 0,
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -47,40 +54,45 @@ impl<S> SlotTable<S> {
     }
 
     pub fn slot_of(&self, unit: usize) -> Option<&S> {
-        self.entries[self.places[unit]?].slot.as_ref()
+        self.slots[self.places[unit]?].as_ref()
     }
 
     pub fn slot_mut(&mut self, index: usize) -> Option<&mut S> {
-        self.entries[index].slot.as_mut()
+        self.slots[index].as_mut()
     }
 
     /// Among the first `count` slots, an empty one of a class, or else the one whose unit costs least
     /// to lose. A unit without a cost must stay.
-    pub fn victim<C: Ord>(
+    pub fn victim(
         &self,
         count: usize,
         class: u8,
-        cost: impl Fn(usize) -> Option<C>,
+        cost: impl Fn(usize) -> Option<u64>,
     ) -> Option<usize> {
-        let entries = self.entries[..count].iter().enumerate();
-        let present = entries.filter(|(_, it)| it.slot.is_some() && it.class == class);
-        let costs = present.filter_map(|(index, entry)| match entry.unit {
-            None => Some((None, index)),
-            Some(unit) => Some((Some(cost(unit)?), index)),
-        });
-        costs.min().map(|(_, index)| index)
+        let (mut least, mut victim) = (u64::MAX, None);
+        for (index, entry) in self.entries[..count].iter().enumerate() {
+            if entry.is_away || entry.class != class {
+                continue;
+            }
+            let Some(unit) = entry.unit else { return Some(index) };
+            if let Some(cost) = cost(unit as usize).filter(|&cost| cost < least) {
+                (least, victim) = (cost, Some(index));
+            }
+        }
+        victim
     }
 
     /// Gives a slot to a unit, and hands it out to be filled.
     pub fn take_out(&mut self, index: usize, unit: usize) -> S {
         self.vacate(index);
-        (self.entries[index].unit, self.places[unit]) = (Some(unit), Some(index));
+        (self.entries[index].unit, self.places[unit]) = (Some(unit as u32), Some(index));
+        self.entries[index].is_away = true;
         self.away += 1;
-        self.entries[index].slot.take().expect("a victim is not being read into")
+        self.slots[index].take().expect("a victim is not being read into")
     }
 
     pub fn take_back(&mut self, index: usize, slot: S, filled: bool) {
-        self.entries[index].slot = Some(slot);
+        (self.slots[index], self.entries[index].is_away) = (Some(slot), false);
         self.away -= 1;
         if !filled {
             self.vacate(index);
@@ -89,7 +101,7 @@ impl<S> SlotTable<S> {
 
     pub fn vacate(&mut self, index: usize) {
         if let Some(unit) = self.entries[index].unit.take() {
-            self.places[unit] = None;
+            self.places[unit as usize] = None;
         }
     }
 }

@@ -222,9 +222,7 @@ impl Described {
             Io::Buffered => Some(Access::Buffered),
         };
         let on_gpu = !matches!(device.memory, MemoryKind::Host);
-        // Prefetching would cost a GPU a second wait in each layer.
-        let prefetch =
-            !on_gpu && std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
+        let prefetch = std::env::var_os("SISKIN_LOOKAHEAD").is_none_or(|value| value != "off");
         let reading = ReadOptions {
             access,
             prefetch,

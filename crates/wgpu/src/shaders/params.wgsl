@@ -179,6 +179,7 @@ struct ShortlistParams {
     logits: Offset,
     vocabulary: u32,
     chunks: u32,
+    summaries: Offset,
     output: Offset,
     stride: u32,
 }

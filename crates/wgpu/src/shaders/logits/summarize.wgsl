@@ -16,7 +16,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     for (var at = 0u; at < CHUNK; at++) {
         weight += exp(max(logit_at(id.y, id.x * CHUNK + at) - peak, -80.0));
     }
-    let output = p.output + id.y * p.stride + id.x;
+    let output = p.summaries + 2 * id.y * p.chunks + id.x;
     scratch[output] = peak;
     scratch[output + p.chunks] = select(-1.0, weight, finite);
 }
