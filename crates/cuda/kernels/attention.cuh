@@ -191,37 +191,45 @@ KERNEL(THREADS, 1) attention_wide(const Launch<AttentionParams, Heads> l) {
     attend<MAX_SIZE / 256>(l);
 }
 
-// A block joins the splits of one query head of one row. A thread has two lanes, and each warp
-// weighs the splits for itself.
+// A block joins the splits of 256 lanes of one query head of one row. A thread has four lanes of
+// every fourth split.
 KERNEL(THREADS) combine(const Launch<CombineParams, Heads> l) {
+    constexpr u32 QUADS = 64, PARTS = THREADS / QUADS, DEPTH = 5;
+    __shared__ float4 sums[PARTS][QUADS];
+    __shared__ float2 ends[PARTS];
     const CombineParams& p = l.p;
-    const u32 size = l.shape.size, stride = l.shape.partial_floats(), lane = 2 * threadIdx.x, member = threadIdx.x % WARP;
-    if (lane - 2 * member >= size) return;
+    const u32 size = l.shape.size, stride = l.shape.partial_floats(), part = threadIdx.x / QUADS, quad = threadIdx.x % QUADS;
+    const u32 lane = 4 * (blockIdx.y * QUADS + quad);
     const u32 splits = row_at(l.tables, p.rows, blockIdx.x / l.shape.query_heads).splits;
     const float* partials = l.scratch + p.partials + blockIdx.x * p.max_splits * stride;
     const float sink = p.sinks == NONE ? FLOOR : l.vectors[p.sinks + blockIdx.x % l.shape.query_heads];
     await_inputs();
 
-    float peak = sink, total = 1;
-    float2 sum = {};
-    _Pragma("unroll 1") for (u32 first = 0; first < splits; first += WARP) {
-        float2 end = {FLOOR, 0}, twos[WARP] = {};
-        if (first + member < splits) end = as<float2>(partials + (first + member) * stride + size);
-        UNROLL for (u32 at = 0; at < WARP; at++) {
-            const u32 split = first + at;
-            if (split < splits && lane < size) twos[at] = as<float2>(partials + split * stride + lane);
-        }
-        const float highest = fmaxf(peak, team_max(end.x)), fade = __expf(peak - highest), own = __expf(end.x - highest);
-        total = total * fade + team_sum(own * end.y), peak = highest, sum = {sum.x * fade, sum.y * fade};
-        UNROLL for (u32 at = 0; at < WARP; at++) {
-            const float weight = exchange(own, at ^ member);
-            sum.x += weight * twos[at].x, sum.y += weight * twos[at].y;
+    float4 sum = {};
+    float peak = FLOOR, total = 0;
+    auto add = [&](float4 values, float2 end) {
+        const float highest = fmaxf(peak, end.x), fade = __expf(peak - highest), weight = __expf(end.x - highest);
+        sum = sum * fade + values * weight, total = total * fade + end.y * weight, peak = highest;
+    };
+    _Pragma("unroll 1") for (u32 first = part; first < splits; first += DEPTH * PARTS) {
+        UNROLL for (u32 at = 0; at < DEPTH; at++) {
+            // Past the last split, it takes that one again with no weight.
+            const u32 split = first + at * PARTS;
+            const float* partial = partials + min(split, splits - 1) * stride;
+            const float2 end = as<float2>(partial + size);
+            add(as<float4>(partial + min(lane, size - 4)), {chosen(split < splits, end.x, FLOOR), end.y});
         }
     }
-    if (lane >= size) return;
+    sums[part][quad] = sum;
+    if (quad == 0) ends[part] = {peak, total};
+    __syncthreads();
+    if (part > 0 || lane >= size) return;
+
+    UNROLL for (u32 other = 1; other < PARTS; other++) add(sums[other][quad], ends[other]);
+    add({}, {sink, 1});
     if (l.shape.query_stride > size) {
-        float2 gates = as<float2>(l.scratch + p.queries + blockIdx.x * l.shape.query_stride + size + lane);
-        sum.x *= sigmoid(gates.x), sum.y *= sigmoid(gates.y);
+        const float4 gates = as<float4>(l.scratch + p.queries + blockIdx.x * l.shape.query_stride + size + lane);
+        sum = sum * float4{sigmoid(gates.x), sigmoid(gates.y), sigmoid(gates.z), sigmoid(gates.w)};
     }
-    as<float2>(l.scratch + p.output + blockIdx.x * size + lane) = {sum.x / total, sum.y / total};
+    as<float4>(l.scratch + p.output + blockIdx.x * size + lane) = sum * (1 / total);
 }

@@ -48,7 +48,7 @@ DEVICE void load_octet(float (&values)[8], const u16* start) {
 
 DEVICE float dot_entry(const float* query, const u16* key, u32 size) {
     float sum = 0, values[8];
-    for (u32 lane = 0; lane < size; lane += 8) {
+    _Pragma("unroll 8") for (u32 lane = 0; lane < size; lane += 8) {
         load_octet(values, key + lane);
         UNROLL for (u32 at = 0; at < 8; at++) sum += query[lane + at] * values[at];
     }
@@ -155,7 +155,7 @@ KERNEL(THREADS) attend_entries(const Launch<AttendParams, AnyShape> l) {
         const float fade = __expf(peak - highest);
         UNROLL for (float& sum : sums) sum *= fade;
         total *= fade, peak = highest;
-        for (u32 at = summer; at < length; at += summers) {
+        _Pragma("unroll 8") for (u32 at = summer; at < length; at += summers) {
             const float weight = __expf(scores[at] - peak);
             load_octet(values, entries[at] + p.value_start + kv_head * p.value_size + thread % octets * 8);
             UNROLL for (u32 lane = 0; lane < 8; lane++) sums[lane] += weight * values[lane];

@@ -21,7 +21,7 @@ struct Staged;
 template <class Format, bool BATCH>
 struct Staged<Format, BATCH, true> {
     static constexpr u32 INPUTS = BATCH ? 4 : 1, PASS = BATCH ? 4096 : 8192, STEP = 32;
-    static constexpr u32 ROWS = 2, DEPTH = 2;
+    static constexpr u32 ROWS = BATCH ? 4 : 2, DEPTH = 1;
     // Halves of chunks lie apart, so that a warp's loads meet no bank twice.
     uint4 codes[2][PASS / 32];
     // The scale, and the sum of each half.
@@ -91,9 +91,11 @@ DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
     const Job job(l, l.p.jobs, blockIdx.z, operand.columns);
     // The launch chooses the size of a team.
     const u32 team = blockDim.x, thread = threadIdx.y * team + threadIdx.x, first_input = blockIdx.y * INPUTS;
-    const u32 warp_rows = WARP / team * ROWS, grid_rows = gridDim.x * (VECTOR_THREADS / WARP) * warp_rows;
-    const u32 warp_offset = thread / WARP * gridDim.x * warp_rows, team_offset = threadIdx.y % (WARP / team) * ROWS;
-    if (blockIdx.x * warp_rows >= job.rows || first_input >= job.inputs) return;
+    // A smaller job takes fewer of its blocks, and leaves their room to the others.
+    const u32 blocks = ceiling(gridDim.x * job.rows, l.p.most_rows);
+    const u32 warp_rows = WARP / team * ROWS, grid_rows = blocks * (VECTOR_THREADS / WARP) * warp_rows;
+    const u32 warp_offset = thread / WARP * blocks * warp_rows, team_offset = threadIdx.y % (WARP / team) * ROWS;
+    if (blockIdx.x >= blocks || blockIdx.x * warp_rows >= job.rows || first_input >= job.inputs) return;
     auto each_input = [&](auto work) {
         UNROLL for (u32 at = 0; at < INPUTS; at++) {
             if (at == 0 || first_input + at < job.inputs) work(at);

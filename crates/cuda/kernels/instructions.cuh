@@ -58,10 +58,10 @@ DEVICE void prefetch(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
 
-// A kernel may start while the one before it still runs. Until it has called this, it may read only
+// A kernel may start while those before it still run. Until it has called this, it may read only
 // weights, vectors and tables, and write nothing. One block at least must call it.
 DEVICE void await_inputs() {
-    asm volatile(FROM_SM(90, "griddepcontrol.wait;") FROM_SM(90, "griddepcontrol.launch_dependents;") : : : "memory");
+    asm volatile(FROM_SM(90, "griddepcontrol.launch_dependents;") FROM_SM(90, "griddepcontrol.wait;") : : : "memory");
 }
 
 // Starts a copy from global to shared memory.

@@ -43,11 +43,25 @@ KERNEL(THREADS) norm_groups(const Launch<NormParams, AnyShape> l) {
         block_sums<THREADS>(mean);
         __syncthreads();
     }
-    for (u32 lane = threadIdx.x; lane < p.lanes; lane += THREADS) squares += (input(lane) - mean[0]) * (input(lane) - mean[0]);
+    // It loads several lanes before it needs any, since it mostly waits for memory.
+    constexpr u32 DEPTH = 5;
+    auto load = [&](float (&values)[DEPTH], const ViewParams& view, u32 first) {
+        UNROLL for (u32 at = 0; at < DEPTH; at++) values[at] = value_of(l, view, blockIdx.y, blockIdx.x, min(first + at * THREADS, p.lanes - 1));
+    };
+    float values[DEPTH], weights[DEPTH];
+    for (u32 first = threadIdx.x; first < p.lanes; first += DEPTH * THREADS) {
+        load(values, p.input, first);
+        UNROLL for (u32 at = 0; at < DEPTH; at++) squares += chosen(first + at * THREADS < p.lanes, (values[at] - mean[0]) * (values[at] - mean[0]), 0);
+    }
     const float inverse = inverse_rms(squares, p.lanes, p.epsilon);
-    for (u32 lane = threadIdx.x; lane < p.lanes; lane += THREADS) {
-        const float weight = p.weights.start == NONE ? 1 : value_of(l, p.weights, blockIdx.y, blockIdx.x, lane);
-        l.scratch[place_of(p.output, blockIdx.y, blockIdx.x, lane)] = (input(lane) - mean[0]) * inverse * weight;
+    for (u32 first = threadIdx.x; first < p.lanes; first += DEPTH * THREADS) {
+        load(values, p.input, first);
+        if (p.weights.start != NONE) load(weights, p.weights, first);
+        UNROLL for (u32 at = 0; at < DEPTH; at++) {
+            const u32 lane = first + at * THREADS;
+            const float weight = p.weights.start == NONE ? 1 : weights[at];
+            if (lane < p.lanes) l.scratch[place_of(p.output, blockIdx.y, blockIdx.x, lane)] = (values[at] - mean[0]) * inverse * weight;
+        }
     }
 }
 

@@ -35,7 +35,6 @@ DEVICE void decode_row(const Matrix& m, u32 row, float scale, float* values) {
 // A block starts one row of the residual.
 KERNEL(THREADS) embed(const Launch<EmbedParams, Groups> l) {
     await_inputs();
-    const Job job(l, l.p.job, 0, l.p.hidden_size);
-    const u32* pair = l.tables + job.list + 2 * blockIdx.x;
-    decode_row<FORMAT>(job.matrix, pair[1], l.p.scale * job.own_scale(), l.scratch + job.output + pair[0] * l.p.hidden_size);
+    const Job job(l, l.p.jobs, blockIdx.x, l.p.hidden_size);
+    decode_row<FORMAT>(job.matrix, job.first, l.p.scale * job.own_scale(), l.scratch + job.output);
 }

@@ -23,6 +23,8 @@ struct OperandParams {
 struct MatmulParams {
     OperandParams operand;
     Offset jobs;
+    u32 most_rows;
+    u32 all_rows;
 };
 
 struct MatmulJob {
@@ -49,7 +51,7 @@ struct MaterializeParams {
 };
 
 struct EmbedParams {
-    Offset job;
+    Offset jobs;
     u32 hidden_size;
     f32 scale;
 };

@@ -13,57 +13,54 @@ DEVICE float score_of(const TopKParams& p, float logit, float peak) {
     return p.scoring == SIGMOID ? 1 / (1 + expf(-logit * p.scale)) : sqrtf(softplus(logit * p.scale));
 }
 
-// A block takes one row. An expert's rank is the number of those that beat it.
-KERNEL(THREADS) top_k(const Launch<TopKParams, AnyShape> l) {
-    __shared__ uint4 keys[THREADS / 4];
+// A warp takes one row, and finds its experts one after another.
+KERNEL(WARP) top_k(const Launch<TopKParams, AnyShape> l) {
     __shared__ u32 best[MAX_TOP_K];
     __shared__ float scores[MAX_TOP_K];
     const TopKParams& p = l.p;
-    if (p.expert_scales != NONE) prefetch(l.vectors + p.expert_scales, 4 * p.experts, threadIdx.x, THREADS);
+    if (p.expert_scales != NONE) prefetch(l.vectors + p.expert_scales, 4 * p.experts, threadIdx.x, WARP);
     await_inputs();
 
+    // A score rises with its logit, so only biases can change the order.
     const float* logits = l.scratch + p.logits + blockIdx.x * p.experts;
-    // A score rises with its logit, so only biases can change the order. Past the end a key is zero.
-    auto key_of = [&](u32 expert) {
-        if (expert >= p.experts) return 0u;
-        const float ranked = p.biases == NONE ? logits[expert] : score_of(p, logits[expert], 0) + l.vectors[p.biases + expert];
-        return max(u32(sort_key(ranked)) ^ 0x80000000u, 1u);
-    };
-    _Pragma("unroll 1") for (u32 first = 0; first < p.experts; first += THREADS) {
-        const u32 expert = first + threadIdx.x, key = key_of(expert);
-        u32 rank = 0;
-        _Pragma("unroll 1") for (u32 start = 0; start < p.experts; start += THREADS) {
-            __syncthreads();
-            (&as<u32>(keys))[threadIdx.x] = start == first ? key : key_of(start + threadIdx.x);
-            __syncthreads();
-            _Pragma("unroll 1") for (u32 other = start; other < min(start + THREADS, p.experts) && key; other += WARP) {
-                UNROLL for (u32 at = 0; at < WARP; at += 4) {
-                    const uint4 four = keys[(other - start + at) / 4];
-                    auto beats = [&](u32 rival, u32 lane) { return rival > key - (other + at + lane < expert); };
-                    rank += beats(four.x, 0) + beats(four.y, 1) + beats(four.z, 2) + beats(four.w, 3);
-                }
-            }
+    float* ranked = l.scratch + p.logits + (p.biases == NONE ? blockIdx.x : gridDim.x + blockIdx.x) * p.experts;
+    _Pragma("unroll 4") for (u32 expert = threadIdx.x; expert < p.experts && p.biases != NONE; expert += WARP) {
+        ranked[expert] = score_of(p, logits[expert], 0) + l.vectors[p.biases + expert];
+    }
+    // No two keys are equal, since the lower expert wins a tie. Each lane keeps its best two.
+    u64 own[2] = {}, last = ~0ull;
+    auto scan = [&] {
+        own[0] = own[1] = 0;
+        _Pragma("unroll 4") for (u32 expert = threadIdx.x; expert < p.experts; expert += WARP) {
+            u64 key = u64(u32(sort_key(ranked[expert])) ^ 0x80000000u) << 32 | (NONE - 1 - expert);
+            if (key >= last) key = 0;
+            own[1] = max(own[1], min(own[0], key)), own[0] = max(own[0], key);
         }
-        if (key && rank < p.top_k) best[rank] = expert;
+    };
+    _Pragma("unroll 1") for (u32 rank = 0; rank < p.top_k; rank++) {
+        if (own[0] == 0) scan();
+        last = own[0];
+        UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) last = max(last, exchange(last, distance));
+        if (own[0] == last) best[rank] = NONE - 1 - u32(last), own[0] = own[1], own[1] = 0;
     }
     __syncthreads();
 
-    const u32 expert = best[min(threadIdx.x, p.top_k - 1)];
-    const float score = score_of(p, logits[expert], logits[best[0]]);
-    const float scale = p.weight_scale * (p.expert_scales == NONE ? 1 : l.vectors[p.expert_scales + expert]);
-    if (threadIdx.x < p.top_k) scores[threadIdx.x] = score;
+    for (u32 rank = threadIdx.x; rank < p.top_k; rank += WARP) scores[rank] = score_of(p, logits[best[rank]], logits[best[0]]);
     __syncthreads();
-    if (threadIdx.x >= p.top_k) return;
-    float total = 1e-20f;
-    u32 place = 0;
-    for (u32 rank = 0; rank < p.top_k; rank++) total += scores[rank], place += best[rank] < expert;
-    as<float2>(l.scratch + p.choices + 2 * (blockIdx.x * p.top_k + place)) = {float(expert), score / total * scale};
+    for (u32 rank = threadIdx.x; rank < p.top_k; rank += WARP) {
+        const u32 expert = best[rank];
+        const float scale = p.weight_scale * (p.expert_scales == NONE ? 1 : l.vectors[p.expert_scales + expert]);
+        float total = 1e-20f;
+        u32 place = 0;
+        for (u32 other = 0; other < p.top_k; other++) total += scores[other], place += best[other] < expert;
+        as<float2>(l.scratch + p.choices + 2 * (blockIdx.x * p.top_k + place)) = {float(expert), scores[rank] / total * scale};
+    }
 }
 
 // Adds staged expert outputs to the sums of their rows, in the order given.
-KERNEL(THREADS) weighted_sum(const Launch<WeightedSumParams, AnyShape> l) {
+KERNEL(2 * WARP) weighted_sum(const Launch<WeightedSumParams, AnyShape> l) {
     const WeightedSumParams& p = l.p;
-    const u32 lane = 4 * (blockIdx.x * THREADS + threadIdx.x);
+    const u32 lane = 4 * (blockIdx.x * 2 * WARP + threadIdx.x);
     if (lane >= p.hidden_size) return;
     const SumRow own = (&as<SumRow>(l.tables + p.rows))[blockIdx.y];
     prefetch(l.tables + own.terms);

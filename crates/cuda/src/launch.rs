@@ -6,6 +6,7 @@ use std::ptr::{from_ref, null_mut};
 use cudarc::driver::sys::{
     CUDA_KERNEL_NODE_PARAMS, CUdeviceptr, CUfunction, CUgraphEdgeData, CUgraphExec, CUstream,
 };
+use siskin_gpu::params::MatmulParams;
 use siskin_gpu::{Dispatch, Kernel, Shape, params};
 use siskin_model::{DeltaHeads, Format};
 
@@ -135,23 +136,27 @@ pub fn entry_point(dispatch: &Dispatch) -> &'static str {
     }
 }
 
-/// Each block stages its inputs once, so there are no more than can run at a time.
+/// Each block stages its inputs once, so there are no more than can run at a time, unless a second
+/// round of them fills the card much better.
 fn vector_geometry(
     format: Format,
-    columns: u32,
+    params: MatmulParams,
     [rows, inputs, jobs]: [u32; 3],
     multiprocessors: u32,
 ) -> ([u32; 3], [u32; 2]) {
     const THREADS: u32 = 512;
-    let (step, team_rows, block_inputs) = if format.block() == 1 { (4, 1, 2) } else { (32, 2, 4) };
+    let (step, team_rows, block_inputs) = match (format.block(), inputs) {
+        (1, _) => (4, 1, 2),
+        (_, 1) => (32, 2, 1),
+        _ => (32, 4, 4),
+    };
     // Each lane of a team should have some four steps along a row.
-    let team = (columns / step).div_ceil(4).next_power_of_two().clamp(8, 32);
+    let team = (params.operand.columns / step).div_ceil(4).next_power_of_two().clamp(8, 32);
     let (warps, batches) = (rows.div_ceil(32 / team * team_rows), inputs.div_ceil(block_inputs));
-    let once = (multiprocessors / (batches * jobs)).max(1);
-    // A second block on each multiprocessor is worth its staging only if it saves a turn.
-    let is_enough = inputs > 1 || warps <= once * THREADS / 32;
-    let blocks = if is_enough { once } else { (2 * multiprocessors / jobs).max(1) };
-    ([blocks.min(warps.div_ceil(2)), batches, jobs], [team, THREADS / team])
+    let room = if inputs == 1 { 2 * multiprocessors } else { multiprocessors };
+    let share = room as f32 * rows as f32 / (batches * params.all_rows) as f32;
+    let blocks = if share.fract() > 0.2 * share { 2.0 * share } else { share };
+    ([(blocks as u32).clamp(1, warps.div_ceil(2)), batches, jobs], [team, THREADS / team])
 }
 
 /// The grid of blocks and the threads of each, as the kernels' sources expect them.
@@ -162,9 +167,11 @@ fn geometry(
     const THREADS: u32 = 256;
     let grid = match kernel {
         Kernel::Gemv(format, params) => {
-            return vector_geometry(format, params.operand.columns, [x, y, z], multiprocessors);
+            return vector_geometry(format, params, [x, y, z], multiprocessors);
         }
-        Kernel::WeightedSum(_) => [x.div_ceil(4 * THREADS), y, z],
+        Kernel::WeightedSum(_) => return ([x.div_ceil(256), y, z], [64, 1]),
+        Kernel::TopK(_) => return ([x, y, z], [32, 1]),
+        Kernel::Combine(heads, _) => [x, heads.size.div_ceil(256) as u32, z],
         Kernel::Gemm(format, _) => {
             let rows = if format.block() == 1 { 64 } else { 128 };
             return ([x.div_ceil(rows), y.div_ceil(64), z], [128, 1]);

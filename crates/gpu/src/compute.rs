@@ -165,15 +165,27 @@ impl Compute for GpuCompute {
 
     fn embed(&mut self, slice: &VocabSlice, slot: &GpuSlot, rows: &[(u32, u32)]) -> Result<()> {
         let Self { gpu: Gpu { spec, .. }, recorder, .. } = self;
-        let pairs = Inputs::List(rows.iter().flat_map(|&(row, token)| [row, token]).collect());
-        let job = recorder.job(&Matmul::new(slice.matrix, slot, pairs, recorder.scratch.residual));
+        let jobs = Vec::from_iter(rows.iter().map(|&(row, token)| {
+            let output = recorder.scratch.residual + row as usize * spec.hidden_size;
+            let token = Inputs::Range(token as usize..token as usize + 1);
+            recorder.job(&Matmul::new(slice.matrix, slot, token, output))
+        }));
         let params = EmbedParams {
-            job: recorder.table(&[job]),
+            jobs: recorder.table(&jobs),
             hidden_size: spec.hidden_size as u32,
             scale: spec.embedding_scale,
         };
-        let kernel = Kernel::Embed(slice.matrix.format, params);
-        recorder.dispatch(kernel, Some(slot.address().buffer), [rows.len(), 1, 1]);
+        let (format, data) = (slice.matrix.format, Some(slot.address().buffer));
+        // Slices share a dispatch, so that it is the same whichever of them the tokens are in.
+        match recorder.last_dispatch() {
+            Some(last)
+                if last.data == data
+                    && matches!(last.kernel, Kernel::Embed(it, _) if it == format) =>
+            {
+                last.extent[0] += rows.len() as u32;
+            }
+            _ => recorder.dispatch(Kernel::Embed(format, params), data, [rows.len(), 1, 1]),
+        }
         recorder.end_call(&[slot])
     }
 

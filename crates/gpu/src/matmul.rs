@@ -149,14 +149,16 @@ impl Recorder {
         while let Some(&Matmul { matrix: Matrix { format, .. }, buffer, .. }) = left.first() {
             let alike = |it: &mut Matmul| it.matrix.format == format && it.buffer == buffer;
             let jobs = Vec::from_iter(left.extract_if(.., alike).map(|matmul| self.job(&matmul)));
-            let params = MatmulParams { operand, jobs: self.table(&jobs) };
+            let rows = jobs.iter().map(|job| job.rows);
+            let (most_rows, all_rows) = (rows.clone().fold(0, u32::max), rows.sum());
+            let params = MatmulParams { operand, jobs: self.table(&jobs), most_rows, all_rows };
             let kernel = match self.phase {
                 Phase::Prefill => Kernel::Gemm(format, params),
                 Phase::Decode => Kernel::Gemv(format, params),
             };
-            let rows = jobs.iter().map(|job| job.rows as usize).fold(0, usize::max);
+
             let inputs = jobs.iter().map(|job| job.inputs as usize).fold(0, usize::max);
-            self.dispatch(kernel, Some(buffer), [rows, inputs, jobs.len()]);
+            self.dispatch(kernel, Some(buffer), [most_rows as usize, inputs, jobs.len()]);
         }
     }
 

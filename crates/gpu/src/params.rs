@@ -100,6 +100,9 @@ shared_structs! {
         operand: OperandParams,
         /// A table of [`MatmulJob`].
         jobs: Offset,
+        /// Of the largest job's matrix, and of all together.
+        most_rows: u32,
+        all_rows: u32,
     }
 
     /// One matmul among those of a dispatch.
@@ -135,9 +138,8 @@ shared_structs! {
     }
 
     struct EmbedParams {
-        /// A table of one [`MatmulJob`], whose list has pairs: a row of the residual, and one of
-        /// the matrix.
-        job: Offset,
+        /// A table with a [`MatmulJob`] for each token, whose `first` is its row of the matrix.
+        jobs: Offset,
         hidden_size: u32,
         scale: f32,
     }

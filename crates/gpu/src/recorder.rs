@@ -124,6 +124,11 @@ impl Recorder {
         self.dispatches.push(Dispatch { kernel, data, extent: extent.map(|count| count as u32) });
     }
 
+    /// Unless it has been submitted.
+    pub fn last_dispatch(&mut self) -> Option<&mut Dispatch> {
+        self.dispatches.last_mut()
+    }
+
     /// Cuts rows that each take this much work into even ubatches of at most `most`, each of which
     /// fits in a submission.
     pub fn ubatches(

@@ -105,7 +105,7 @@ impl Scratch {
             sizes,
             rotations: spec.ropes.iter().map(|rope| take(capacity * rope.pairs() * 2)).collect(),
             receipt: take(1),
-            call_table_words: 56 * jobs + 8 * capacity + mixer_words + 1024,
+            call_table_words: 56 * jobs + 16 * capacity + mixer_words + 1024,
             floats: end,
         }
     }

@@ -59,19 +59,21 @@ impl Checksums {
         extent: Extent,
         mut check: impl FnMut(&Span) -> Result<()>,
     ) -> Result<()> {
-        if extent.length == 0 {
-            return Ok(());
-        }
+        // Two threads may check a span at once, which does no harm.
+        self.pending(extent)
+            .try_for_each(|(span, passed)| check(span).map(|()| passed.store(true, Relaxed)))
+    }
+
+    pub(crate) fn has_passed(&self, extent: Extent) -> bool {
+        self.pending(extent).next().is_none()
+    }
+
+    fn pending(&self, extent: Extent) -> impl Iterator<Item = (&Span, &AtomicBool)> {
         let first = self.spans.partition_point(|span| span.end() <= extent.offset);
-        let end =
-            self.spans.partition_point(|span| span.offset < extent.offset + extent.length as u64);
-        for (span, passed) in self.spans[first..end].iter().zip(&self.passed[first..]) {
-            // Two threads may check a span at once, which does no harm.
-            if !passed.load(Relaxed) {
-                check(span)?;
-                passed.store(true, Relaxed);
-            }
-        }
-        Ok(())
+        let touches = move |span: &&Span| {
+            extent.length > 0 && span.offset < extent.offset + extent.length as u64
+        };
+        let spans = self.spans[first..].iter().take_while(touches).zip(&self.passed[first..]);
+        spans.filter(|(_, passed)| !passed.load(Relaxed))
     }
 }

@@ -188,7 +188,7 @@ impl<S: Slot> Pool<S> {
         let (held, absent): (Vec<usize>, Vec<_>) =
             self.request.iter().partition(|&&unit| self.slots.has(unit));
         let Some(&first) = absent.first() else { return };
-        let [slots, _] = self.slots.census(self.active, self.units[first].class);
+        let slots = self.slots.of_class(self.active, self.units[first].class);
         let free = (slots / 2).saturating_sub(held.len()).min(READ_AHEAD);
         for unit in absent.into_iter().take(free) {
             let Some(index) = self.victim(unit, Hold::None) else { return };
@@ -276,8 +276,10 @@ impl<S: Slot> Pool<S> {
         goes_on: &dyn Fn() -> bool,
     ) -> Result<()> {
         let count_empty = |class| {
-            self.slots.census(self.active, class)[1]
-                .max(self.backing.census(self.backing.len(), class)[1])
+            self.slots
+                .empty(self.active, class)
+                .count()
+                .max(self.backing.empty(self.backing.len(), class).count())
         };
         let mut empty = HashMap::new();
         let absent = units.into_iter().filter(|&unit| self.presence(unit) == Presence::OnDisk);

@@ -68,7 +68,7 @@ impl Reader {
 
     /// Checks several extents at once. It is for small ones, whose spans take longer to read than they do.
     pub fn check_all(&self, extents: &[Extent]) -> Result<()> {
-        let extents = extents.iter().filter(|extent| extent.length > 0);
+        let extents = extents.iter().filter(|&&extent| !self.checksums.has_passed(extent));
         in_parallel(extents, |_, &extent| self.check(extent, &[]))
     }
 

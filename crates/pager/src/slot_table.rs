@@ -1,5 +1,11 @@
 //! Which unit is in which slot.
 
+use std::collections::BTreeSet;
+
+/// A victim is the cheapest of this many slots, which take turns. Looking at all of a large cache
+/// would take longer than a copy to a card.
+const SAMPLE: usize = 1024;
+
 /// These are scanned for every miss, and so lie apart from the slots.
 #[derive(Clone, Copy, Default)]
 struct Entry {
@@ -16,13 +22,18 @@ pub(crate) struct SlotTable<S> {
     entries: Vec<Entry>,
     /// The entry of each unit.
     places: Vec<Option<usize>>,
+    empty: BTreeSet<usize>,
     away: usize,
+    /// How often a slot has been given to a unit.
+    taken: usize,
 }
 
 impl<S> SlotTable<S> {
     pub fn new(slots: Vec<S>, units: usize) -> Self {
         let entries = vec![Entry::default(); slots.len()];
         Self {
+            empty: (0..slots.len()).collect(),
+            taken: 0,
             slots: slots.into_iter().map(Some).collect(),
             entries,
             places: vec![None; units],
@@ -42,10 +53,14 @@ impl<S> SlotTable<S> {
         self.entries.iter_mut().zip(classes).for_each(|(entry, &class)| entry.class = class);
     }
 
-    /// How many of the first `count` slots are of a class, and how many of those have no unit.
-    pub fn census(&self, count: usize, class: u8) -> [usize; 2] {
-        let own = || self.entries[..count].iter().filter(|entry| entry.class == class);
-        [own().count(), own().filter(|entry| entry.unit.is_none()).count()]
+    /// How many of the first `count` slots are of a class.
+    pub fn of_class(&self, count: usize, class: u8) -> usize {
+        self.entries[..count].iter().filter(|entry| entry.class == class).count()
+    }
+
+    /// Those of them that have no unit, in order.
+    pub fn empty(&self, count: usize, class: u8) -> impl Iterator<Item = usize> {
+        self.empty.range(..count).copied().filter(move |&index| self.entries[index].class == class)
     }
 
     /// Whether a unit is in a slot, or on its way into one.
@@ -69,14 +84,22 @@ impl<S> SlotTable<S> {
         class: u8,
         cost: impl Fn(usize) -> Option<u64>,
     ) -> Option<usize> {
-        let (mut least, mut victim) = (u64::MAX, None);
-        for (index, entry) in self.entries[..count].iter().enumerate() {
-            if entry.is_away || entry.class != class {
+        if let Some(index) = self.empty(count, class).next() {
+            return Some(index);
+        }
+        let start = if count > SAMPLE { self.taken * SAMPLE % count } else { 0 };
+        let (mut least, mut victim, mut seen) = (u64::MAX, None, 0);
+        for index in (start..count).chain(0..start) {
+            let Entry { unit: Some(unit), class: own, is_away: false } = self.entries[index] else {
                 continue;
-            }
-            let Some(unit) = entry.unit else { return Some(index) };
-            if let Some(cost) = cost(unit as usize).filter(|&cost| cost < least) {
+            };
+            let Some(cost) = cost(unit as usize).filter(|_| own == class) else { continue };
+            if cost < least {
                 (least, victim) = (cost, Some(index));
+            }
+            seen += 1;
+            if seen == SAMPLE {
+                break;
             }
         }
         victim
@@ -87,7 +110,9 @@ impl<S> SlotTable<S> {
         self.vacate(index);
         (self.entries[index].unit, self.places[unit]) = (Some(unit as u32), Some(index));
         self.entries[index].is_away = true;
+        self.empty.remove(&index);
         self.away += 1;
+        self.taken += 1;
         self.slots[index].take().expect("a victim is not being read into")
     }
 
@@ -102,6 +127,7 @@ impl<S> SlotTable<S> {
     pub fn vacate(&mut self, index: usize) {
         if let Some(unit) = self.entries[index].unit.take() {
             self.places[unit as usize] = None;
+            self.empty.insert(index);
         }
     }
 }

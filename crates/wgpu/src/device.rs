@@ -22,7 +22,7 @@ const MAX_BUFFER_BYTES: u64 = 2 << 30;
 
 #[derive(Default)]
 struct Cache {
-    pipelines: HashMap<(&'static str, Shape), wgpu::ComputePipeline>,
+    pipelines: HashMap<(&'static str, Shape, u32), wgpu::ComputePipeline>,
     common: HashMap<Bindings, BindGroup>,
     data: HashMap<Buffer, BindGroup>,
 }
@@ -164,7 +164,9 @@ impl Wgpu {
             let compile =
                 || kernels::compile(kernel, self.tuning, &self.raw, &self.pipeline_layout);
             pass.set_pipeline(
-                pipelines.entry((kernel.name(), kernel.shape())).or_insert_with(compile),
+                pipelines
+                    .entry((kernel.name(), kernel.shape(), kernels::rows(kernel)))
+                    .or_insert_with(compile),
             );
             pass.set_bind_group(
                 1,

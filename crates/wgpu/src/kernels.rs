@@ -48,7 +48,8 @@ pub fn workgroups(
     tuning: Tuning,
 ) -> [u32; 3] {
     let [wide, high] = match kernel {
-        Kernel::Gemv(..) => [tuning.threads / team(tuning) * 2, 1],
+        Kernel::Gemv(..) => [tuning.threads / team(tuning) * rows(&kernel), 1],
+        Kernel::Attention(..) => [1, rows(&kernel)],
         Kernel::Gemm(format, _) => match matrices(format, tuning) {
             Some(Matrices { side, .. }) => [8 * side, 4 * side],
             None => [64, 32],
@@ -66,6 +67,17 @@ pub fn workgroups(
         _ => [1, 1],
     };
     [x.div_ceil(wide), y.div_ceil(high), z]
+}
+
+/// The rows that share their loads: a matrix's in a team, or a prompt's in a workgroup.
+pub fn rows(kernel: &Kernel) -> u32 {
+    match kernel {
+        Kernel::Gemv(format, _) if format.block() > 1 => 2,
+        Kernel::Attention(heads, params) if params.consecutive != 0 => {
+            (8 / heads.group() as u32).max(1)
+        }
+        _ => 1,
+    }
 }
 
 /// The adjacent threads that can sum their terms cheaply.
@@ -123,8 +135,9 @@ fn source(kernel: &Kernel, tuning: Tuning) -> String {
     };
     let sums = tuning.subgroup.map_or(shaders!("sums/plain"), |_| shaders!("sums/subgroups"));
     let common = shaders!("params", "common");
+    let rows = rows(kernel);
     format!(
-        "{enabled}const THREADS = {threads}u; const TEAM = {team}u;\n{common}{sums}{prelude}{body}"
+        "{enabled}const THREADS = {threads}u; const TEAM = {team}u; const ROWS = {rows}u;\n{common}{sums}{prelude}{body}"
     )
 }
 
@@ -159,9 +172,10 @@ fn decoder(format: Format) -> String {
         format!("vec4({a}u, {b}u, {c}u, {d}u)")
     });
     format!(
-        "{}{definitions}const IQ4_VALUES = {iq4}; const MXFP4_VALUES = {mxfp4};
+        "{}{definitions}const QUANTIZED = {}; const IQ4_VALUES = {iq4}; const MXFP4_VALUES = {mxfp4};
         fn decode(m: Matrix, row: u32, octet: u32) -> mat2x4<f32> {{ return {function}(m, row, octet); }}\n",
         include_str!("shaders/formats/common.wgsl"),
+        format.block() > 1,
     )
 }
 
@@ -192,7 +206,7 @@ mod tests {
     use naga::TypeInner;
     use naga::back::msl;
     use naga::valid::{ValidationFlags, Validator};
-    use siskin_gpu::params::LAYOUTS;
+    use siskin_gpu::params::{AttentionParams, LAYOUTS};
     use siskin_model::testing::formats;
 
     use super::*;
@@ -229,6 +243,7 @@ mod tests {
         for (query_heads, kv_heads, size) in shapes {
             let heads = Heads { query_heads, kv_heads, size, gated: (kv_heads, size) == (2, 256) };
             all.extend([Kernel::Rope(heads, zero()), Kernel::Attention(heads, zero())]);
+            all.push(Kernel::Attention(heads, AttentionParams { consecutive: 1, ..zero() }));
             all.push(Kernel::Combine(heads, zero()));
         }
         let heads = DeltaHeads {

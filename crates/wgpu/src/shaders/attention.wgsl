@@ -1,125 +1,156 @@
-// A workgroup takes all the query heads of one KV head and one row over a split of positions,
-// with an online softmax. It writes their weighted values, highest scores and total weights.
+// A workgroup takes all the query heads of one KV head, in ROWS consecutive rows, over a split of
+// positions, with an online softmax. It writes their weighted values, highest scores and total weights.
+//
+// What a row does not see gets a weight of zero, so its bits do not depend on the other rows.
 
 var<immediate> p: AttentionParams;
 
+const VECTORS = ROWS * GROUP;
 const OCTETS = SIZE / 8;
 // The threads that share a position's scores, and those that share an octet of the values.
 const SCORERS = THREADS / TILE;
 const SUMMERS = min(THREADS / OCTETS, 8u);
 const FLOOR = -1e30;
 
-// The queries, and at the end one head's sums.
-var<workgroup> quads: array<vec4<f32>, max(GROUP, SUMMERS) * SIZE / 4>;
-var<workgroup> scores: array<array<f32, TILE>, GROUP>;
-var<workgroup> weights: array<array<f32, TILE>, GROUP>;
-var<workgroup> peaks: array<array<f32, GROUP>, 2>;
+// The queries, and at the end one vector's sums.
+var<workgroup> quads: array<vec4<f32>, max(VECTORS, SUMMERS) * SIZE / 4>;
+var<workgroup> scores: array<array<f32, TILE>, VECTORS>;
+var<workgroup> weights: array<array<f32, TILE>, VECTORS>;
+var<workgroup> peaks: array<array<f32, VECTORS>, 2>;
 var<workgroup> totals: array<f32, SUMMERS>;
 
-// Eight lanes of a position's key, or of its value from octet OCTETS on.
-fn cached(entries: u32, place: u32, kv_head: u32, octet: u32) -> mat2x4<f32> {
-    let at = entries + 4 * ((place * KV_HEADS + kv_head) * 2 * OCTETS + octet);
+// A tile's first word, and the places in it that some row sees.
+struct Entries {
+    start: u32,
+    first: u32,
+    last: u32,
+}
+
+// Eight lanes of a position's key, or of its value from octet OCTETS on. A place that no row sees gets
+// a neighbour's.
+fn cached(entries: Entries, place: u32, kv_head: u32, octet: u32) -> mat2x4<f32> {
+    let at = 4 * (entries.start / 4 + (clamp(place, entries.first, entries.last) * KV_HEADS + kv_head) * 2 * OCTETS + octet);
     return mat2x4(
         vec4(unpack2x16float(data[at]), unpack2x16float(data[at + 1])),
         vec4(unpack2x16float(data[at + 2]), unpack2x16float(data[at + 3])),
     );
 }
 
-fn score(thread: u32, entries: u32, kv_head: u32, count: u32) {
+// `seen` has the positions that each row sees.
+fn score(thread: u32, entries: Entries, kv_head: u32, tile: u32, seen: array<vec2<u32>, ROWS>) {
     let place = thread / SCORERS;
-    var sums = array<f32, GROUP>();
+    var sums = array<f32, VECTORS>();
     for (var turn = 0u; turn < (OCTETS + SCORERS - 1) / SCORERS; turn++) {
         let octet = turn * SCORERS + thread % SCORERS;
         if OCTETS % SCORERS == 0 || octet < OCTETS {
-            let key = cached(entries, min(place, count - 1), kv_head, octet);
-            for (var head = 0u; head < GROUP; head++) {
-                let query = head * SIZE / 4 + 2 * octet;
-                sums[head] += dot(key[0], quads[query]) + dot(key[1], quads[query + 1]);
+            let key = cached(entries, place, kv_head, octet);
+            for (var vector = 0u; vector < VECTORS; vector++) {
+                let query = vector * SIZE / 4 + 2 * octet;
+                sums[vector] += dot(key[0], quads[query]) + dot(key[1], quads[query + 1]);
             }
         }
     }
+    let position = tile * TILE + place;
     for (var scorer = 0u; scorer < SCORERS; scorer++) {
-        for (var head = 0u; head < GROUP && thread % SCORERS == scorer; head++) {
-            let sum = sums[head] * p.scale + select(scores[head][place], 0, scorer == 0);
-            scores[head][place] = select(FLOOR, sum, place < count);
+        if thread % SCORERS == scorer {
+            for (var vector = 0u; vector < VECTORS; vector++) {
+                let sum = fma(sums[vector], p.scale, select(scores[vector][place], 0, scorer == 0));
+                let range = seen[vector / GROUP];
+                scores[vector][place] = select(FLOOR, sum, position >= range.x && position < range.y);
+            }
         }
         workgroupBarrier();
     }
 }
 
 // Turns the scores into weights. The peaks so far are at `turn`, and the new ones go beside them.
+// A vector has 16 threads, so that few repeat the search for its peak.
 fn weigh(thread: u32, turn: u32) {
-    for (var at = thread; at < GROUP * TILE; at += THREADS) {
-        let head = at / TILE;
-        var peak = peaks[turn][head];
+    for (var at = thread; at < VECTORS * 16; at += THREADS) {
+        let vector = at / 16;
+        var peak = peaks[turn][vector];
         for (var place = 0u; place < TILE; place++) {
-            peak = max(peak, scores[head][place]);
+            peak = max(peak, scores[vector][place]);
         }
-        weights[head][at % TILE] = exp(scores[head][at % TILE] - peak);
-        if at % TILE == 0 {
-            peaks[1 - turn][head] = peak;
+        for (var place = at % 16; place < TILE; place += 16) {
+            weights[vector][place] = select(exp(scores[vector][place] - peak), 0, scores[vector][place] == FLOOR);
+        }
+        if at % 16 == 0 {
+            peaks[1 - turn][vector] = peak;
         }
     }
     workgroupBarrier();
 }
 
+// Its number among the query heads of all rows.
+fn head_of(group: vec3<u32>, vector: u32) -> u32 {
+    return min(group.y * ROWS + vector / GROUP, p.row_count - 1) * QUERY_HEADS + group.x * GROUP + vector % GROUP;
+}
+
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    let row = row_at(group.y);
+    let row = row_at(group.y * ROWS);
     if group.z >= row.splits {
         return;
     }
-    let first_head = group.y * QUERY_HEADS + group.x * GROUP;
-    let end = row.end;
+    var seen: array<vec2<u32>, ROWS>;
+    for (var at = 0u; at < ROWS; at++) {
+        let own = row_at(min(group.y * ROWS + at, p.row_count - 1));
+        seen[at] = vec2(own.start, own.end);
+    }
     let start = row.start;
+    let end = row_at(min(group.y * ROWS + ROWS, p.row_count) - 1).end;
     let first_tile = start / TILE + group.z * row.split_tiles;
     let end_tile = min(first_tile + row.split_tiles, (end - 1) / TILE + 1);
 
-    for (var quad = thread; quad < GROUP * SIZE / 4; quad += THREADS) {
-        quads[quad] = load4(p.queries + (first_head + 4 * quad / SIZE) * QUERY_STRIDE + 4 * quad % SIZE);
+    for (var quad = thread; quad < VECTORS * SIZE / 4; quad += THREADS) {
+        quads[quad] = load4(p.queries + head_of(group, 4 * quad / SIZE) * QUERY_STRIDE + 4 * quad % SIZE);
     }
-    if thread < GROUP {
+    if thread < VECTORS {
         peaks[0][thread] = FLOOR;
     }
     workgroupBarrier();
 
     let summer = thread / OCTETS;
-    var sums = array<mat2x4<f32>, GROUP>();
-    var own_totals = array<f32, GROUP>();
+    var sums = array<mat2x4<f32>, VECTORS>();
+    var own_totals = array<f32, VECTORS>();
     var turn = 0u;
     for (var tile = first_tile; tile < end_tile; tile++) {
-        let first = max(start, tile * TILE);
-        let count = min(end, (tile + 1) * TILE) - first;
-        let entries = entry_at(row, first, p.ring_tiles);
-        score(thread, entries, group.x, count);
+        let places = vec2(max(start, tile * TILE), min(end, (tile + 1) * TILE) - 1) % TILE;
+        let entries = Entries(entry_at(row, tile * TILE, p.ring_tiles), places.x, places.y);
+        score(thread, entries, group.x, tile, seen);
         weigh(thread, turn);
-        for (var head = 0u; head < GROUP; head++) {
-            let rescale = exp(max(peaks[turn][head] - peaks[1 - turn][head], -80.0));
-            sums[head] *= rescale;
-            own_totals[head] *= rescale;
+        for (var vector = 0u; vector < VECTORS; vector++) {
+            let rescale = exp(max(peaks[turn][vector] - peaks[1 - turn][vector], -80.0));
+            sums[vector] *= rescale;
+            own_totals[vector] *= rescale;
         }
         turn = 1 - turn;
-        for (var place = summer; place < count && summer < SUMMERS; place += SUMMERS) {
-            let value = cached(entries, place, group.x, OCTETS + thread % OCTETS);
-            for (var head = 0u; head < GROUP; head++) {
-                sums[head] += value * weights[head][place];
-                own_totals[head] += weights[head][place];
+        for (var step = 0u; step < (TILE + SUMMERS - 1) / SUMMERS; step++) {
+            let place = step * SUMMERS + summer;
+            if (TILE % SUMMERS == 0 || place < TILE) && (SUMMERS * OCTETS == THREADS || summer < SUMMERS) {
+                let value = cached(entries, place, group.x, OCTETS + thread % OCTETS);
+                for (var vector = 0u; vector < VECTORS; vector++) {
+                    let weight = vec4(weights[vector][place]);
+                    sums[vector] = mat2x4(fma(value[0], weight, sums[vector][0]), fma(value[1], weight, sums[vector][1]));
+                    own_totals[vector] += weight.x;
+                }
             }
         }
     }
 
-    for (var head = 0u; head < GROUP; head++) {
+    for (var vector = 0u; vector < VECTORS; vector++) {
         workgroupBarrier();
         if summer < SUMMERS {
-            quads[2 * thread] = sums[head][0];
-            quads[2 * thread + 1] = sums[head][1];
+            quads[2 * thread] = sums[vector][0];
+            quads[2 * thread + 1] = sums[vector][1];
             if thread % OCTETS == 0 {
-                totals[summer] = own_totals[head];
+                totals[summer] = own_totals[vector];
             }
         }
         workgroupBarrier();
-        let partial = p.partials + ((first_head + head) * p.max_splits + group.z) * PARTIAL_FLOATS;
-        for (var quad = thread; quad < SIZE / 4; quad += THREADS) {
+        let partial = p.partials + (head_of(group, vector) * p.max_splits + group.z) * PARTIAL_FLOATS;
+        for (var quad = thread; quad < SIZE / 4 && group.y * ROWS + vector / GROUP < p.row_count; quad += THREADS) {
             var sum = vec4(0.0);
             var total = 0.0;
             for (var other = 0u; other < SUMMERS; other++) {
@@ -128,7 +159,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
             }
             store4(partial + 4 * quad, sum);
             if quad == 0 {
-                store4(partial + SIZE, vec4(peaks[turn][head], total, 0, 0));
+                store4(partial + SIZE, vec4(peaks[turn][vector], total, 0, 0));
             }
         }
     }

@@ -18,6 +18,8 @@ struct OperandParams {
 struct MatmulParams {
     operand: OperandParams,
     jobs: Offset,
+    most_rows: u32,
+    all_rows: u32,
 }
 
 struct MatmulJob {
@@ -44,7 +46,7 @@ struct MaterializeParams {
 }
 
 struct EmbedParams {
-    job: Offset,
+    jobs: Offset,
     hidden_size: u32,
     scale: f32,
 }
