@@ -193,8 +193,8 @@ KERNEL(THREADS, 1) attention_wide(const Launch<AttentionParams, Heads> l) {
 
 // A block joins the splits of 256 lanes of one query head of one row. A thread has four lanes of
 // every fourth split.
-KERNEL(THREADS) combine(const Launch<CombineParams, Heads> l) {
-    constexpr u32 QUADS = 64, PARTS = THREADS / QUADS, DEPTH = 5;
+KERNEL(THREADS, 4) combine(const Launch<CombineParams, Heads> l) {
+    constexpr u32 QUADS = 64, PARTS = THREADS / QUADS;
     __shared__ float4 sums[PARTS][QUADS];
     __shared__ float2 ends[PARTS];
     const CombineParams& p = l.p;
@@ -211,15 +211,17 @@ KERNEL(THREADS) combine(const Launch<CombineParams, Heads> l) {
         const float highest = fmaxf(peak, end.x), fade = __expf(peak - highest), weight = __expf(end.x - highest);
         sum = sum * fade + values * weight, total = total * fade + end.y * weight, peak = highest;
     };
-    _Pragma("unroll 1") for (u32 first = part; first < splits; first += DEPTH * PARTS) {
-        UNROLL for (u32 at = 0; at < DEPTH; at++) {
-            // Past the last split, it takes that one again with no weight.
-            const u32 split = first + at * PARTS;
-            const float* partial = partials + min(split, splits - 1) * stride;
-            const float2 end = as<float2>(partial + size);
-            add(as<float4>(partial + min(lane, size - 4)), {chosen(split < splits, end.x, FLOOR), end.y});
-        }
-    }
+    struct Partial {
+        float4 values;
+        float2 end;
+    };
+    auto partial_at = [&](u32 split) {
+        const float* start = partials + split * stride;
+        return Partial{as<float4>(start + min(lane, size - 4)), as<float2>(start + size)};
+    };
+    each_loaded<5>(part, splits, PARTS, partial_at, [&](Partial it, u32, bool counts) {
+        add(it.values, {chosen(counts, it.end.x, FLOOR), it.end.y});
+    });
     sums[part][quad] = sum;
     if (quad == 0) ends[part] = {peak, total};
     __syncthreads();

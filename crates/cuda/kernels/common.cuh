@@ -34,7 +34,8 @@ constexpr float FLOOR = -1e30f;
 
 struct AnyShape {};
 
-// Takes the threads of a block, and may take the blocks that should fit on a multiprocessor.
+// Takes the threads of a block, and may take the blocks that should fit on a multiprocessor. Without
+// those the compiler spares registers, at the cost of loads in flight.
 #define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
 
 template <class T>
@@ -55,6 +56,17 @@ DEVICE u32 ceiling(u32 count, u32 unit) {
 DEVICE void prefetch(const void* start, u32 bytes, u32 lane, u32 lanes) {
     constexpr u32 LINE = 128;
     _Pragma("unroll 1") for (u32 at = LINE * lane; at < bytes; at += LINE * lanes) prefetch(static_cast<const u8*>(start) + at);
+}
+
+// A loop that starts `DEPTH` loads before it uses any, which the compiler does not do by itself.
+// Past the end it loads the last index again, and tells `use` that the value does not count.
+template <u32 DEPTH, class Load, class Use>
+DEVICE void each_loaded(u32 start, u32 end, u32 step, Load load, Use use) {
+    _Pragma("unroll 1") for (u32 first = start; first < end; first += DEPTH * step) {
+        decltype(load(0)) values[DEPTH];
+        UNROLL for (u32 at = 0; at < DEPTH; at++) values[at] = load(min(first + at * step, end - 1));
+        UNROLL for (u32 at = 0; at < DEPTH; at++) use(values[at], min(first + at * step, end - 1), first + at * step < end);
+    }
 }
 
 DEVICE float4 operator+(float4 a, float4 b) {

@@ -40,18 +40,18 @@ KERNEL(THREADS) pool_entries(const Launch<PoolParams, AnyShape> l) {
     l.scratch[p.output + blockIdx.y * p.lanes + lane] = total > 0 ? sum / total : sum;
 }
 
-DEVICE void load_octet(float (&values)[8], const u16* start) {
-    const uint4 words = as<uint4>(start);
-    const u32 pairs[4] = {words.x, words.y, words.z, words.w};
-    UNROLL for (u32 at = 0; at < 8; at++) values[at] = from_half(pairs[at / 2] >> at % 2 * 16);
+DEVICE float lane_of(uint4 octet, u32 lane) {
+    const u32 pairs[4] = {octet.x, octet.y, octet.z, octet.w};
+    return from_half(pairs[lane / 2] >> lane % 2 * 16);
 }
 
 DEVICE float dot_entry(const float* query, const u16* key, u32 size) {
-    float sum = 0, values[8];
-    _Pragma("unroll 8") for (u32 lane = 0; lane < size; lane += 8) {
-        load_octet(values, key + lane);
-        UNROLL for (u32 at = 0; at < 8; at++) sum += query[lane + at] * values[at];
-    }
+    float sum = 0;
+    each_loaded<8>(0, size / 8, 1, [&](u32 at) { return as<uint4>(key + 8 * at); }, [&](uint4 octet, u32 at, bool counts) {
+        float own = 0;
+        UNROLL for (u32 lane = 0; lane < 8; lane++) own += query[8 * at + lane] * lane_of(octet, lane);
+        sum += chosen(counts, own, 0);
+    });
     return sum;
 }
 
@@ -130,7 +130,7 @@ DEVICE const u16* entry_of(const Launch& l, const SourceParams& source, u32 row,
 
 // A block takes one head of one row. For the scores a thread has one entry. For the values it has eight
 // lanes, and belongs to a summer, which takes turns with the others and keeps a softmax of its own.
-KERNEL(THREADS) attend_entries(const Launch<AttendParams, AnyShape> l) {
+KERNEL(THREADS, 2) attend_entries(const Launch<AttendParams, AnyShape> l) {
     __shared__ float query[MAX_ENTRY_SIZE], scores[THREADS], partials[8 * THREADS];
     __shared__ float2 ends[MAX_SUMMERS];
     __shared__ const u16* entries[THREADS];
@@ -141,7 +141,7 @@ KERNEL(THREADS) attend_entries(const Launch<AttendParams, AnyShape> l) {
     const u32 octets = p.value_size / 8, summers = min(THREADS / octets, MAX_SUMMERS), summer = thread / octets;
     for (u32 lane = thread; lane < p.key_size; lane += THREADS) query[lane] = value_of(l, p.queries, row, head, lane);
 
-    float sums[8] = {}, values[8], peak = FLOOR, total = 0;
+    float sums[8] = {}, peak = FLOOR, total = 0;
     for (u32 done = 0; done < count; done += THREADS) {
         __syncthreads();
         if (const u32 at = done + thread; at < count) {
@@ -155,12 +155,12 @@ KERNEL(THREADS) attend_entries(const Launch<AttendParams, AnyShape> l) {
         const float fade = __expf(peak - highest);
         UNROLL for (float& sum : sums) sum *= fade;
         total *= fade, peak = highest;
-        _Pragma("unroll 8") for (u32 at = summer; at < length; at += summers) {
-            const float weight = __expf(scores[at] - peak);
-            load_octet(values, entries[at] + p.value_start + kv_head * p.value_size + thread % octets * 8);
-            UNROLL for (u32 lane = 0; lane < 8; lane++) sums[lane] += weight * values[lane];
+        auto values_at = [&](u32 at) { return as<uint4>(entries[at] + p.value_start + kv_head * p.value_size + thread % octets * 8); };
+        each_loaded<8>(summer, length, summers, values_at, [&](uint4 octet, u32 at, bool counts) {
+            const float weight = chosen(counts, __expf(scores[at] - peak), 0);
+            UNROLL for (u32 lane = 0; lane < 8; lane++) sums[lane] += weight * lane_of(octet, lane);
             total += weight;
-        }
+        });
     }
     UNROLL for (u32 lane = 0; lane < 8; lane++) partials[8 * thread + lane] = sums[lane];
     if (summer < summers && thread % octets == 0) ends[summer] = {peak, total};

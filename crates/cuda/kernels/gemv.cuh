@@ -21,7 +21,7 @@ struct Staged;
 template <class Format, bool BATCH>
 struct Staged<Format, BATCH, true> {
     static constexpr u32 INPUTS = BATCH ? 4 : 1, PASS = BATCH ? 4096 : 8192, STEP = 32;
-    static constexpr u32 ROWS = BATCH ? 4 : 2, DEPTH = 1;
+    static constexpr u32 ROWS = BATCH ? 4 : 2, DEPTH = BATCH ? 1 : 3;
     // Halves of chunks lie apart, so that a warp's loads meet no bank twice.
     uint4 codes[2][PASS / 32];
     // The scale, and the sum of each half.
@@ -92,7 +92,7 @@ DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
     // The launch chooses the size of a team.
     const u32 team = blockDim.x, thread = threadIdx.y * team + threadIdx.x, first_input = blockIdx.y * INPUTS;
     // A smaller job takes fewer of its blocks, and leaves their room to the others.
-    const u32 blocks = ceiling(gridDim.x * job.rows, l.p.most_rows);
+    const u32 blocks = max(gridDim.x * job.rows / l.p.most_rows, 1u);
     const u32 warp_rows = WARP / team * ROWS, grid_rows = blocks * (VECTOR_THREADS / WARP) * warp_rows;
     const u32 warp_offset = thread / WARP * blocks * warp_rows, team_offset = threadIdx.y % (WARP / team) * ROWS;
     if (blockIdx.x >= blocks || blockIdx.x * warp_rows >= job.rows || first_input >= job.inputs) return;
@@ -107,8 +107,8 @@ DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
         prefetch(start, Format::codes(job.matrix, min(row + warp_rows, job.rows), 0) - start, thread % WARP, WARP);
     };
 
-    // The weights travel while the inputs are awaited and staged.
-    fetch(blockIdx.x * warp_rows + warp_offset);
+    // The weights travel while the inputs are awaited. A chosen expert's would only hold those up.
+    if (job.choice == NONE) fetch(blockIdx.x * warp_rows + warp_offset);
     if (operand.norm != NONE) prefetch(l.vectors + operand.norm, 4 * operand.columns, thread, VECTOR_THREADS);
     u32 inputs[INPUTS];
     each_input([&](u32 at) { inputs[at] = operand.row_at(job.operand_row(l.tables, first_input + at)); });

@@ -33,7 +33,7 @@ KERNEL(THREADS) map_lanes(const Launch<MapParams, AnyShape> l) {
 }
 
 // A block norms one group of one row.
-KERNEL(THREADS) norm_groups(const Launch<NormParams, AnyShape> l) {
+KERNEL(THREADS, 4) norm_groups(const Launch<NormParams, AnyShape> l) {
     await_inputs();
     const NormParams& p = l.p;
     auto input = [&](u32 lane) { return value_of(l, p.input, blockIdx.y, blockIdx.x, lane); };
@@ -43,26 +43,16 @@ KERNEL(THREADS) norm_groups(const Launch<NormParams, AnyShape> l) {
         block_sums<THREADS>(mean);
         __syncthreads();
     }
-    // It loads several lanes before it needs any, since it mostly waits for memory.
-    constexpr u32 DEPTH = 5;
-    auto load = [&](float (&values)[DEPTH], const ViewParams& view, u32 first) {
-        UNROLL for (u32 at = 0; at < DEPTH; at++) values[at] = value_of(l, view, blockIdx.y, blockIdx.x, min(first + at * THREADS, p.lanes - 1));
-    };
-    float values[DEPTH], weights[DEPTH];
-    for (u32 first = threadIdx.x; first < p.lanes; first += DEPTH * THREADS) {
-        load(values, p.input, first);
-        UNROLL for (u32 at = 0; at < DEPTH; at++) squares += chosen(first + at * THREADS < p.lanes, (values[at] - mean[0]) * (values[at] - mean[0]), 0);
-    }
+    each_loaded<5>(threadIdx.x, p.lanes, THREADS, input, [&](float value, u32, bool counts) {
+        squares += chosen(counts, (value - mean[0]) * (value - mean[0]), 0);
+    });
     const float inverse = inverse_rms(squares, p.lanes, p.epsilon);
-    for (u32 first = threadIdx.x; first < p.lanes; first += DEPTH * THREADS) {
-        load(values, p.input, first);
-        if (p.weights.start != NONE) load(weights, p.weights, first);
-        UNROLL for (u32 at = 0; at < DEPTH; at++) {
-            const u32 lane = first + at * THREADS;
-            const float weight = p.weights.start == NONE ? 1 : weights[at];
-            if (lane < p.lanes) l.scratch[place_of(p.output, blockIdx.y, blockIdx.x, lane)] = (values[at] - mean[0]) * inverse * weight;
-        }
-    }
+    auto with_weight = [&](u32 lane) {
+        return float2{input(lane), p.weights.start == NONE ? 1 : value_of(l, p.weights, blockIdx.y, blockIdx.x, lane)};
+    };
+    each_loaded<5>(threadIdx.x, p.lanes, THREADS, with_weight, [&](float2 it, u32 lane, bool counts) {
+        if (counts) l.scratch[place_of(p.output, blockIdx.y, blockIdx.x, lane)] = (it.x - mean[0]) * inverse * it.y;
+    });
 }
 
 // A thread turns one pair.

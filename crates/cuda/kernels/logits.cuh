@@ -48,17 +48,17 @@ KERNEL(THREADS) summarize(const Launch<ShortlistParams, AnyShape> l) {
 
 // A chunk's rank is the number of those that beat it. Each warp also sums the weights as if its
 // chunk were the first, and the one that is keeps the sum.
-KERNEL(THREADS) shortlist(const Launch<ShortlistParams, AnyShape> l) {
+KERNEL(THREADS, 2) shortlist(const Launch<ShortlistParams, AnyShape> l) {
     await_inputs();
     const OwnChunk own(l);
     if (own.number >= l.p.chunks) return;
     const float peak = own.peaks[own.number];
     float beaten = 0, total = 0, faults = 0;
-    _Pragma("unroll 16") for (u32 other = own.lane; other < l.p.chunks; other += WARP) {
-        const float rival = own.peaks[other], weight = own.weights[other];
-        beaten += (rival > peak) | ((rival == peak) & (other < own.number));
-        total += weight * __expf(rival - peak), faults += weight < 0;
-    }
+    auto summary = [&](u32 other) { return float2{own.peaks[other], own.weights[other]}; };
+    each_loaded<16>(own.lane, l.p.chunks, WARP, summary, [&](float2 it, u32 other, bool counts) {
+        beaten += counts & ((it.x > peak) | ((it.x == peak) & (other < own.number)));
+        total += chosen(counts, it.y * __expf(it.x - peak), 0), faults += it.y < 0;
+    });
     const u32 rank = team_sum(beaten);
     if (rank >= LISTED) return;
     total = team_sum(total), faults = team_sum(faults);

@@ -14,7 +14,7 @@ DEVICE float score_of(const TopKParams& p, float logit, float peak) {
 }
 
 // A warp takes one row, and finds its experts one after another.
-KERNEL(WARP) top_k(const Launch<TopKParams, AnyShape> l) {
+KERNEL(WARP, 1) top_k(const Launch<TopKParams, AnyShape> l) {
     __shared__ u32 best[MAX_TOP_K];
     __shared__ float scores[MAX_TOP_K];
     const TopKParams& p = l.p;
@@ -24,18 +24,19 @@ KERNEL(WARP) top_k(const Launch<TopKParams, AnyShape> l) {
     // A score rises with its logit, so only biases can change the order.
     const float* logits = l.scratch + p.logits + blockIdx.x * p.experts;
     float* ranked = l.scratch + p.logits + (p.biases == NONE ? blockIdx.x : gridDim.x + blockIdx.x) * p.experts;
-    _Pragma("unroll 4") for (u32 expert = threadIdx.x; expert < p.experts && p.biases != NONE; expert += WARP) {
+    for (u32 expert = threadIdx.x; expert < p.experts && p.biases != NONE; expert += WARP) {
         ranked[expert] = score_of(p, logits[expert], 0) + l.vectors[p.biases + expert];
     }
     // No two keys are equal, since the lower expert wins a tie. Each lane keeps its best two.
     u64 own[2] = {}, last = ~0ull;
+    auto value_of = [&](u32 expert) { return ranked[expert]; };
     auto scan = [&] {
         own[0] = own[1] = 0;
-        _Pragma("unroll 4") for (u32 expert = threadIdx.x; expert < p.experts; expert += WARP) {
-            u64 key = u64(u32(sort_key(ranked[expert])) ^ 0x80000000u) << 32 | (NONE - 1 - expert);
-            if (key >= last) key = 0;
+        each_loaded<4>(threadIdx.x, p.experts, WARP, value_of, [&](float value, u32 expert, bool counts) {
+            u64 key = u64(u32(sort_key(value)) ^ 0x80000000u) << 32 | (NONE - 1 - expert);
+            key *= counts & (key < last);
             own[1] = max(own[1], min(own[0], key)), own[0] = max(own[0], key);
-        }
+        });
     };
     _Pragma("unroll 1") for (u32 rank = 0; rank < p.top_k; rank++) {
         if (own[0] == 0) scan();
@@ -58,7 +59,7 @@ KERNEL(WARP) top_k(const Launch<TopKParams, AnyShape> l) {
 }
 
 // Adds staged expert outputs to the sums of their rows, in the order given.
-KERNEL(2 * WARP) weighted_sum(const Launch<WeightedSumParams, AnyShape> l) {
+KERNEL(2 * WARP, 1) weighted_sum(const Launch<WeightedSumParams, AnyShape> l) {
     const WeightedSumParams& p = l.p;
     const u32 lane = 4 * (blockIdx.x * 2 * WARP + threadIdx.x);
     if (lane >= p.hidden_size) return;
@@ -67,11 +68,18 @@ KERNEL(2 * WARP) weighted_sum(const Launch<WeightedSumParams, AnyShape> l) {
     await_inputs();
     float4& target = as<float4>(l.scratch + p.sums + own.row * p.hidden_size + lane);
     float4 sum = own.begun ? target : float4{};
-    _Pragma("unroll 8") for (u32 term = 0; term < own.count; term++) {
+    struct Term {
+        float weight;
+        float4 values;
+    };
+    auto term_at = [&](u32 term) {
         const auto [staged_row, given] = (&as<SumTerm>(l.tables + own.terms))[term];
         const float weight = p.choices == NONE ? given : l.scratch[p.choices + 2 * staged_row + 1];
-        const float4 it = as<float4>(l.scratch + p.staged + staged_row * p.hidden_size + lane);
-        sum = {fmaf(weight, it.x, sum.x), fmaf(weight, it.y, sum.y), fmaf(weight, it.z, sum.z), fmaf(weight, it.w, sum.w)};
-    }
+        return Term{weight, as<float4>(l.scratch + p.staged + staged_row * p.hidden_size + lane)};
+    };
+    each_loaded<8>(0, own.count, 1, term_at, [&](Term it, u32, bool counts) {
+        auto add = [&](float value, float sum) { return chosen(counts, fmaf(it.weight, value, sum), sum); };
+        sum = {add(it.values.x, sum.x), add(it.values.y, sum.y), add(it.values.z, sum.z), add(it.values.w, sum.w)};
+    });
     target = sum;
 }

@@ -88,6 +88,7 @@ impl Cuda {
                     driver_bytes: DRIVER_BYTES,
                     working_set_bytes: None,
                     submission_work: card.kind().submission_work(),
+                    overlaps_copies: true,
                     stops_at_failure: true,
                 },
                 card: card.handle,

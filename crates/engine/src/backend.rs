@@ -91,6 +91,11 @@ pub trait Compute: KvStore + Send {
         0
     }
 
+    /// Whether a slot is filled from its backing while other work runs, so that doing it early pays.
+    fn overlaps_copies(&self) -> bool {
+        false
+    }
+
     /// Starts a batch, or returns to one that was paused.
     fn begin(&mut self, batch: &Batch) -> Result<()>;
 

@@ -102,11 +102,13 @@ impl<B: Backend> Engine<B> {
         let mut weights = Weights::load(&spec, &plan, &mut compute, &readers)?;
         (weights.experts.prefers_cached, weights.experts.routers) =
             (reading.prefer_cached, routers);
+        let ExpertCache { pool, is_fixed, .. } = &weights.experts;
+        let can_prefetch = !is_fixed && (!pool.is_backed() || compute.overlaps_copies());
         let groups = LayerGroup::all(&spec, |layout| compute.entries(layout));
         Ok(Self {
             access,
             forward: Forward {
-                prefetch: (reading.prefetch && !weights.experts.is_fixed).then(Default::default),
+                prefetch: (reading.prefetch && can_prefetch).then(Default::default),
                 profiler: Profiler::new(&spec, storage),
                 spec,
                 compute,

@@ -31,9 +31,8 @@ impl<S: Slot> Weights<S> {
 
         let resident = Vec::from_iter(plan.dense[..largest.resident_units].iter().map(|it| it.1));
         let resident = Pool::new(readers.clone(), compute.slots(&resident, Purpose::Fixed)?);
-        let [own, backing] =
-            [stream_slots, host.stream_slots].map(|count| vec![plan.stream_slot_bytes; count]);
-        let own = compute.slots(&own, Purpose::Paged)?;
+        let own = compute.slots(&vec![plan.stream_slot_bytes; stream_slots], Purpose::Paged)?;
+        let backing = vec![host.stream as usize / host.stream_slots.max(1); host.stream_slots];
         let mut dense = DenseWeights::new(plan, resident, backed(compute, own, backing)?);
         dense.resize(&largest);
 

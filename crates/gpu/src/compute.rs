@@ -134,6 +134,10 @@ impl Compute for GpuCompute {
         places.map(|place| GpuSlot::paged_at(&self.gpu.device, place)).collect()
     }
 
+    fn overlaps_copies(&self) -> bool {
+        self.gpu.device.properties().overlaps_copies
+    }
+
     fn lent_slots(&self) -> usize {
         self.kv.lent()
     }

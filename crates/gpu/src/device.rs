@@ -53,6 +53,8 @@ pub struct Properties {
     pub working_set_bytes: Option<u64>,
     /// The multiply-adds that one submission may have, until the device has shown its speed.
     pub submission_work: u64,
+    /// Whether a copy runs beside kernels.
+    pub overlaps_copies: bool,
     /// Whether a submission is certain to have run if later ones have. Metal drops one without a word,
     /// and so does AMD's driver for Linux when it recovers from a hang.
     pub stops_at_failure: bool,

@@ -1,18 +1,27 @@
+use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::thread;
+use std::sync::{Arc, LazyLock};
+
+use rayon_core::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 
 use crate::file::WeightFile;
 use crate::layout::{ALIGNMENT, ReadLayout};
-use crate::{Access, Checksums, Error, Extent, Pages, Result, Span};
+use crate::{Access, Checksums, Error, Extent, Pages, READ_THREADS, Result, Span};
 
 const PARTS: usize = 6;
-/// A shorter read would not repay starting a thread for it.
+/// A shorter read would not repay waking a thread for it.
 const SHORTEST_PART: usize = 512 << 10;
 /// The most threads of a split read. A unit that lies in many places has more than [`PARTS`].
 const THREADS: usize = 2 * PARTS;
 /// Windows serialises the reads on one handle, so there each of those threads has its own.
 const HANDLES: usize = if cfg!(windows) { THREADS } else { 1 };
+
+/// The threads that take the other parts of split reads. Starting one can take as long as its read.
+static HELPERS: LazyLock<std::result::Result<ThreadPool, ThreadPoolBuildError>> =
+    LazyLock::new(|| {
+        let builder = ThreadPoolBuilder::new().num_threads(READ_THREADS * (PARTS - 1));
+        builder.thread_name(|_| "siskin-part".into()).build()
+    });
 
 /// One thread's access to the files.
 pub struct Reader {
@@ -156,19 +165,27 @@ fn in_parallel<T: Send>(
 ) -> Result<()> {
     let mut batches: [Vec<_>; THREADS] = Default::default();
     items.enumerate().for_each(|(index, item)| batches[index % THREADS].push(item));
-    let (batches, work) = (batches.into_iter().take_while(|batch| !batch.is_empty()), &work);
-    let mut jobs = batches
-        .enumerate()
-        .map(|(thread, batch)| move || batch.into_iter().try_for_each(|item| work(thread, item)));
-    thread::scope(|scope| {
-        let own = jobs.next();
-        let others =
-            Vec::from_iter(jobs.map(|job| thread::Builder::new().spawn_scoped(scope, job)));
-        own.map_or(Ok(()), |job| job())?;
-        others.into_iter().try_for_each(|other| {
-            other.map_err(Error::Thread)?.join().expect("a read does not panic")
+    let mut outcomes = [const { Ok(()) }; THREADS];
+    let mut jobs = (batches.into_iter().zip(&mut outcomes).enumerate())
+        .take_while(|(_, (batch, _))| !batch.is_empty())
+        .map(|(thread, (batch, outcome))| {
+            let work = &work;
+            move || *outcome = batch.into_iter().try_for_each(|item| work(thread, item))
         })
-    })
+        .peekable();
+    let own = jobs.next();
+    if jobs.peek().is_none() {
+        own.into_iter().for_each(|job| job());
+    } else {
+        let helpers =
+            HELPERS.as_ref().map_err(|error| Error::Thread(io::Error::other(error.to_string())))?;
+        helpers.in_place_scope(|scope| {
+            jobs.by_ref().for_each(|job| scope.spawn(|_| job()));
+            own.into_iter().for_each(|job| job());
+        });
+    }
+    drop(jobs);
+    outcomes.into_iter().collect()
 }
 
 /// Each read of a layout, with the memory that it lands in.

@@ -83,6 +83,7 @@ impl Wgpu {
                 driver_bytes: DRIVER_BYTES,
                 working_set_bytes: native::working_set_bytes(&adapter.raw),
                 submission_work: adapter.kind().submission_work(),
+                overlaps_copies: false,
                 stops_at_failure: false,
             },
             tuning,

@@ -74,14 +74,16 @@ impl Plan {
         };
         // A token needs one slice of an embedding, so streaming only those comes after experts.
         let streamed = self.dense.len() - card.resident_units;
+        let slot_bytes =
+            self.dense[card.resident_units..].iter().map(|unit| unit.1).max().unwrap_or(0);
         let wanted = if card.resident_units < self.per_token_units { streamed } else { 0 };
-        (parts.stream_slots, parts.stream) = slots(&parts, self.stream_slot_bytes, wanted);
+        (parts.stream_slots, parts.stream) = slots(&parts, slot_bytes, wanted);
         if !self.fixes_experts(device) {
             parts.expert_slots = self.classes.fitting(budget - parts.total());
             parts.experts = self.classes.bytes(parts.expert_slots);
         }
         if card.resident_units >= self.per_token_units {
-            (parts.stream_slots, parts.stream) = slots(&parts, self.stream_slot_bytes, streamed);
+            (parts.stream_slots, parts.stream) = slots(&parts, slot_bytes, streamed);
         }
         Some(parts)
     }
