@@ -311,3 +311,13 @@ fn a_unit_takes_only_slots_of_its_size_class() {
     fixture.fetch(&mut pool, &Vec::from_iter(0..12)).unwrap();
     assert_eq!(fixture.fetch(&mut pool, &[22, 23]).unwrap(), 0);
 }
+
+#[test]
+fn a_pool_too_large_to_scan_still_keeps_its_hot_units() {
+    let fixture = Fixture::new(2600, 10);
+    let mut pool = fixture.pool(1500, Access::Buffered);
+    let (hot, cold) = (Vec::from_iter(0..1100), Vec::from_iter(1100..2600));
+    (0..3).for_each(|_| drop(fixture.fetch(&mut pool, &hot)));
+    cold.chunks(8).for_each(|units| drop(fixture.fetch(&mut pool, units)));
+    assert!(fixture.fetch(&mut pool, &hot).unwrap() < 20);
+}

@@ -108,10 +108,13 @@ impl<D: Decoder> Gemv<'_, D> {
     ) {
         // SAFETY: the caller's rows and inputs have the span.
         unsafe {
-            let mut codes = [[simd.zero(); 2]; ROWS];
-            for r in 0..ROWS {
-                codes[r] = D::codes(simd, rows[0][r], block);
-            }
+            // Written out, because the compiler leaves a loop over a long decoder, and its results in memory.
+            let codes: [_; ROWS] = [
+                D::codes(simd, rows[0][0], block),
+                D::codes(simd, rows[0][1], block),
+                D::codes(simd, rows[0][2], block),
+                D::codes(simd, rows[0][3], block),
+            ];
             let [scale, bias] = self.1.factors(simd, rows, header, block, 1);
             let [first_scale, own_bias] =
                 if D::SPLIT { self.1.factors(simd, rows, header, block, 0) } else { [scale, bias] };

@@ -60,6 +60,37 @@ unsafe fn broadcast(from: *const u8) -> __m256i {
     pin(_mm256_set1_epi32(unsafe { from.cast::<i32>().read_unaligned() }))
 }
 
+#[inline(always)]
+unsafe fn join_words([a, b, c, d, e, f, g, h, ..]: [*const u8; MAX_LANES]) -> __m256i {
+    // SAFETY: the caller has AVX2, and four bytes at each place.
+    unsafe {
+        let low = _mm256_blend_epi32::<0x0c>(
+            _mm256_blend_epi32::<0x02>(broadcast(a), broadcast(b)),
+            _mm256_blend_epi32::<0x08>(broadcast(c), broadcast(d)),
+        );
+        let high = _mm256_blend_epi32::<0xc0>(
+            _mm256_blend_epi32::<0x20>(broadcast(e), broadcast(f)),
+            _mm256_blend_epi32::<0x80>(broadcast(g), broadcast(h)),
+        );
+        _mm256_blend_epi32::<0xf0>(low, high)
+    }
+}
+
+#[inline(always)]
+unsafe fn join_pairs([a, b, c, d, ..]: [*const u8; MAX_LANES]) -> __m256i {
+    // SAFETY: the caller has AVX2, and eight bytes at each place.
+    unsafe {
+        let [a, b, c, d] = [a, b, c, d].map(
+            #[inline(always)]
+            |it| pin(_mm256_set1_epi64x(it.cast::<i64>().read_unaligned())),
+        );
+        _mm256_blend_epi32::<0xf0>(
+            _mm256_blend_epi32::<0x0c>(a, b),
+            _mm256_blend_epi32::<0xc0>(c, d),
+        )
+    }
+}
+
 #[target_feature(enable = "avx2")]
 #[inline]
 fn transpose_quads([a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
@@ -80,6 +111,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     type Floats = __m256;
     type Bytes = __m256i;
+
+    #[inline(always)]
+    unsafe fn join<const BYTES: usize>(self, places: [*const u8; MAX_LANES]) -> __m256i {
+        // SAFETY: `self` proves the instructions, and the caller has the places.
+        unsafe { if BYTES == 4 { join_words(places) } else { join_pairs(places) } }
+    }
 
     operations! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }

@@ -17,6 +17,8 @@ macro_rules! operations {
 }
 
 #[cfg(target_arch = "x86_64")]
+pub mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -117,6 +119,20 @@ pub trait Simd: Copy {
     fn splat_quad(self, quad: &[u8; 16]) -> Self::Bytes {
         // SAFETY: the quad is there.
         unsafe { self.load_quads(quad.as_ptr(), [0; 4]) }
+    }
+
+    /// Fills a vector with `BYTES`, which are 4 or 8, from each of the first places.
+    #[inline(always)]
+    unsafe fn join<const BYTES: usize>(self, places: [*const u8; MAX_LANES]) -> Self::Bytes {
+        let mut bytes = [0; 4 * MAX_LANES];
+        // SAFETY: the caller has the places, and the array is as long as the longest vector.
+        unsafe {
+            for at in 0..4 * Self::LANES / BYTES {
+                bytes[BYTES * at..][..BYTES]
+                    .copy_from_slice(&places[at].cast::<[u8; BYTES]>().read());
+            }
+            self.load_bytes(bytes.as_ptr())
+        }
     }
 
     /// `words >> shift & mask`, in each lane.
@@ -220,6 +236,8 @@ enum Kind {
     AvxVnni(avx2::Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Amx(amx::Amx),
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon<false, false>),
     #[cfg(target_arch = "aarch64")]
@@ -232,6 +250,8 @@ impl Isa {
     /// Fastest first.
     pub fn available() -> Vec<Self> {
         let kinds = [
+            #[cfg(target_arch = "x86_64")]
+            amx::Amx::detect().map(Kind::Amx),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Kind::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -258,6 +278,8 @@ impl Isa {
             Kind::AvxVnni(_) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Amx(_) => "amx",
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(_) => "neon",
             #[cfg(target_arch = "aarch64")]
@@ -272,11 +294,18 @@ impl Isa {
     pub(crate) fn narrowed(self, suits: impl Fn(usize) -> bool) -> Self {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512(wide) if !suits(16) => Self(Kind::Avx2(wide.narrow())).narrowed(suits),
+            Kind::Avx512(wide) | Kind::Amx(amx::Amx(wide)) if !suits(16) => {
+                Self(Kind::Avx2(wide.narrow())).narrowed(suits)
+            }
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(_) | Kind::AvxVnni(_) if !suits(8) => Self(Kind::Portable),
             _ => self,
         }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn amx(self) -> Option<amx::Amx> {
+        if let Kind::Amx(amx) = self.0 { Some(amx) } else { None }
     }
 
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -287,7 +316,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::AvxVnni(simd) => simd.enter(kernel),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512(simd) => simd.enter(kernel),
+            Kind::Avx512(simd) | Kind::Amx(amx::Amx(simd)) => simd.enter(kernel),
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(simd) => kernel.run(simd),
             #[cfg(target_arch = "aarch64")]

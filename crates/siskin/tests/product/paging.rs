@@ -5,7 +5,7 @@ use std::sync::Arc;
 use siskin_cpu::{Cpu, Isa};
 use siskin_engine::{
     Backend, Engine, Executor, InputSpan, KvCache, LOGIT_ROWS, Monitor, Phase, Plan, PlanRequest,
-    Runner,
+    Presence, Runner,
 };
 use siskin_gpu::Gpu;
 use siskin_model::{Spec, describe};
@@ -218,4 +218,30 @@ fn a_chunk_reads_each_expert_once_at_most() {
         .step(Phase::Prefill, &[InputSpan { sequence: 0, tokens: &tokens()[..plan.chunk] }])
         .unwrap();
     assert!((1..=plan.expert_count as u64).contains(&engine.statistics().experts.misses));
+}
+
+#[test]
+#[ignore = "needs a GPU, or lavapipe"]
+fn a_cards_kv_cache_holds_experts_until_a_sequence_needs_it() {
+    let (model, tokens) = ("granite/model.gguf", tokens().repeat(2));
+    for open in gpus(true) {
+        let expected = logits(&mut engine(model, &open, Budget::Ample, 1).0, &tokens[..300], 64);
+        let (mut tight, plan) = engine(model, &open, Budget::LeastCard(1 << 10), 1);
+        let resident = |engine: &Engine<Gpu>| {
+            engine
+                .expert_map()
+                .concat()
+                .iter()
+                .filter(|it| it.presence == Presence::Resident)
+                .count()
+        };
+        for _ in 0..2 {
+            tight.clear(0).unwrap();
+            step(&mut tight, Phase::Prefill, &[InputSpan { sequence: 0, tokens: &tokens[..60] }]);
+            let while_short = resident(&tight);
+            tight.clear(0).unwrap();
+            assert!(logits(&mut tight, &tokens[..300], plan.chunk) == expected);
+            assert!(resident(&tight) < 5 && while_short > resident(&tight) + 2, "{while_short}");
+        }
+    }
 }

@@ -7,7 +7,6 @@ use siskin_model::{Float, Grid};
 
 use super::superblocks::{BLOCKS, BYTES, ByBlock, superblock, words};
 use super::{Decoder, Factors, Header, ROWS, Rows, every, shuffle, splat_words};
-use crate::kernels::q8::BLOCK;
 use crate::simd::{Codes, MAX_LANES, Simd};
 
 const fn points<const COUNT: usize, const VALUES: usize>(grid: Grid) -> [[u8; VALUES]; COUNT] {
@@ -37,15 +36,13 @@ fn levels<S: Simd, const COUNT: usize, const VALUES: usize>(
 ) -> [S::Bytes; 2] {
     let mut halves = [simd.zero(); 2];
     for half in 0..2 {
-        let mut bytes = [0; 4 * MAX_LANES];
-        for quad in 0..S::SPAN / BLOCK {
-            for at in 0..16 / VALUES {
-                let point = &points[point(first + quad, 16 / VALUES * half + at) % COUNT];
-                bytes[16 * quad + VALUES * at..][..VALUES].copy_from_slice(point);
-            }
+        let mut places = [points[0].as_ptr(); MAX_LANES];
+        for at in 0..4 * S::LANES / VALUES {
+            let (quad, own) = (at / (16 / VALUES), at % (16 / VALUES));
+            places[at] = points[point(first + quad, 16 / VALUES * half + own) % COUNT].as_ptr();
         }
-        // SAFETY: the array is as long as the longest vector.
-        halves[half] = unsafe { simd.load_bytes(bytes.as_ptr()) };
+        // SAFETY: each place is a point.
+        halves[half] = unsafe { simd.join::<VALUES>(places) };
     }
     halves
 }
