@@ -1,7 +1,7 @@
 //! Finding the adapters.
 
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use pollster::block_on;
 use siskin_gpu::{Adapter, Device, DeviceError, Kind};
@@ -21,9 +21,13 @@ pub struct Portable {
 impl Portable {
     /// Those that can run the shaders: discrete ones, then integrated ones, then software.
     pub fn all() -> Vec<Self> {
-        let mut options = wgpu::InstanceDescriptor::new_without_display_handle();
-        options.flags = wgpu::InstanceFlags::empty();
-        let found = block_on(wgpu::Instance::new(options).enumerate_adapters(native::BACKEND));
+        /// Each instance loads the drivers anew, and NVIDIA's finds no GPU after some dozens of those.
+        static INSTANCE: LazyLock<wgpu::Instance> = LazyLock::new(|| {
+            let mut options = wgpu::InstanceDescriptor::new_without_display_handle();
+            options.flags = wgpu::InstanceFlags::empty();
+            wgpu::Instance::new(options)
+        });
+        let found = block_on(INSTANCE.enumerate_adapters(native::BACKEND));
         let usable = found.into_iter().filter(|it| it.features().contains(Level::Plain.features()));
         let mut all = Vec::from_iter(usable.map(|raw| Self { level: Level::of(&raw), raw }));
         all.sort_by_key(Self::kind);

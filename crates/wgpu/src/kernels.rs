@@ -48,7 +48,7 @@ pub fn workgroups(
     tuning: Tuning,
 ) -> [u32; 3] {
     let [wide, high] = match kernel {
-        Kernel::Gemv(..) => [tuning.threads / team(tuning) * rows(&kernel), 1],
+        Kernel::Gemv(..) => [tuning.threads / team(tuning) * 2, 1],
         Kernel::Attention(..) => [1, rows(&kernel)],
         Kernel::Gemm(format, _) => match matrices(format, tuning) {
             Some(Matrices { side, .. }) => [8 * side, 4 * side],
@@ -69,15 +69,29 @@ pub fn workgroups(
     [x.div_ceil(wide), y.div_ceil(high), z]
 }
 
-/// The rows that share their loads: a matrix's in a team, or a prompt's in a workgroup.
+/// The rows of a prompt that share a workgroup of attention, and so its loads.
 pub fn rows(kernel: &Kernel) -> u32 {
     match kernel {
-        Kernel::Gemv(format, _) if format.block() > 1 => 2,
         Kernel::Attention(heads, params) if params.consecutive != 0 => {
             (8 / heads.group() as u32).max(1)
         }
         _ => 1,
     }
+}
+
+/// Writes out each loop that counts `variable` from zero to `bound`. NVIDIA's driver leaves them, and
+/// then keeps the arrays that they index in memory.
+fn unroll(source: &str, variable: &str, bound: &str, count: u32) -> String {
+    let head = format!("for (var {variable} = 0u; {variable} < {bound}; {variable}++) {{");
+    let Some((before, rest)) = source.split_once(&head) else { return source.into() };
+    let mut depth = 1;
+    let closes = |letter| {
+        depth += i32::from(letter == '{') - i32::from(letter == '}');
+        depth == 0
+    };
+    let (body, after) = rest.split_once(closes).expect("the loop ends");
+    let turns = (0..count).map(|turn| format!("{{ const {variable} = {turn}u;{body}}}\n"));
+    [before, &String::from_iter(turns), &unroll(after, variable, bound, count)].concat()
 }
 
 /// The adjacent threads that can sum their terms cheaply.
@@ -111,7 +125,12 @@ fn source(kernel: &Kernel, tuning: Tuning) -> String {
         },
         Kernel::Materialize(_) => (String::new(), shaders!("operand", "materialize")),
         Kernel::Rope(heads, _) => (shape(heads), shaders!("rows", "rope")),
-        Kernel::Attention(heads, _) => (shape(heads), shaders!("rows", "attention")),
+        Kernel::Attention(heads, _) => {
+            let rows = rows(kernel);
+            let text = unroll(shaders!("rows", "attention"), "own", "ROWS", rows);
+            let text = unroll(&text, "vector", "VECTORS", rows * heads.group() as u32);
+            (format!("const ROWS = {rows}u;\n{}{text}", shape(heads)), "")
+        }
         Kernel::Combine(heads, _) => (shape(heads), shaders!("rows", "combine")),
         Kernel::Conv(heads, _) => (delta_shape(heads), shaders!("delta/conv")),
         Kernel::DeltaRule(heads, _) => (delta_shape(heads), shaders!("delta/delta_rule")),
@@ -135,9 +154,8 @@ fn source(kernel: &Kernel, tuning: Tuning) -> String {
     };
     let sums = tuning.subgroup.map_or(shaders!("sums/plain"), |_| shaders!("sums/subgroups"));
     let common = shaders!("params", "common");
-    let rows = rows(kernel);
     format!(
-        "{enabled}const THREADS = {threads}u; const TEAM = {team}u; const ROWS = {rows}u;\n{common}{sums}{prelude}{body}"
+        "{enabled}const THREADS = {threads}u; const TEAM = {team}u;\n{common}{sums}{prelude}{body}"
     )
 }
 
@@ -172,10 +190,9 @@ fn decoder(format: Format) -> String {
         format!("vec4({a}u, {b}u, {c}u, {d}u)")
     });
     format!(
-        "{}{definitions}const QUANTIZED = {}; const IQ4_VALUES = {iq4}; const MXFP4_VALUES = {mxfp4};
+        "{}{definitions}const IQ4_VALUES = {iq4}; const MXFP4_VALUES = {mxfp4};
         fn decode(m: Matrix, row: u32, octet: u32) -> mat2x4<f32> {{ return {function}(m, row, octet); }}\n",
         include_str!("shaders/formats/common.wgsl"),
-        format.block() > 1,
     )
 }
 

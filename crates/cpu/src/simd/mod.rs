@@ -17,8 +17,6 @@ macro_rules! operations {
 }
 
 #[cfg(target_arch = "x86_64")]
-pub mod amx;
-#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -236,8 +234,7 @@ enum Kind {
     AvxVnni(avx2::Avx2<true>),
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Amx(amx::Amx),
+
     #[cfg(target_arch = "aarch64")]
     Neon(neon::Neon<false, false>),
     #[cfg(target_arch = "aarch64")]
@@ -250,8 +247,6 @@ impl Isa {
     /// Fastest first.
     pub fn available() -> Vec<Self> {
         let kinds = [
-            #[cfg(target_arch = "x86_64")]
-            amx::Amx::detect().map(Kind::Amx),
             #[cfg(target_arch = "x86_64")]
             avx512::Avx512::detect().map(Kind::Avx512),
             #[cfg(target_arch = "x86_64")]
@@ -278,8 +273,7 @@ impl Isa {
             Kind::AvxVnni(_) => "avx-vnni",
             #[cfg(target_arch = "x86_64")]
             Kind::Avx512(_) => "avx512-vnni",
-            #[cfg(target_arch = "x86_64")]
-            Kind::Amx(_) => "amx",
+
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(_) => "neon",
             #[cfg(target_arch = "aarch64")]
@@ -294,18 +288,11 @@ impl Isa {
     pub(crate) fn narrowed(self, suits: impl Fn(usize) -> bool) -> Self {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512(wide) | Kind::Amx(amx::Amx(wide)) if !suits(16) => {
-                Self(Kind::Avx2(wide.narrow())).narrowed(suits)
-            }
+            Kind::Avx512(wide) if !suits(16) => Self(Kind::Avx2(wide.narrow())).narrowed(suits),
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2(_) | Kind::AvxVnni(_) if !suits(8) => Self(Kind::Portable),
             _ => self,
         }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    pub(crate) fn amx(self) -> Option<amx::Amx> {
-        if let Kind::Amx(amx) = self.0 { Some(amx) } else { None }
     }
 
     pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
@@ -316,7 +303,7 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Kind::AvxVnni(simd) => simd.enter(kernel),
             #[cfg(target_arch = "x86_64")]
-            Kind::Avx512(simd) | Kind::Amx(amx::Amx(simd)) => simd.enter(kernel),
+            Kind::Avx512(simd) => simd.enter(kernel),
             #[cfg(target_arch = "aarch64")]
             Kind::Neon(simd) => kernel.run(simd),
             #[cfg(target_arch = "aarch64")]

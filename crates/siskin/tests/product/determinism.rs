@@ -304,9 +304,10 @@ fn cpu(spec: Arc<Spec>) -> Cpu {
     Cpu::new(spec, 2, Isa::available()[0]).unwrap()
 }
 
+/// Each is opened once, since it then compiles its kernels. It keeps every engine's memory.
 fn gpus() -> impl Iterator<Item = impl Fn(Arc<Spec>) -> Gpu> {
-    let adapters = adapters().into_iter();
-    adapters.map(|(_, adapter)| move |spec| Gpu::new(spec, adapter.open().unwrap(), true).unwrap())
+    let devices = adapters().into_iter().map(|(_, adapter)| adapter.open().unwrap());
+    devices.map(|device| move |spec| Gpu::new(spec, device.clone(), true).unwrap())
 }
 
 fn check_family<B: Backend + 'static>(family: &str, open: impl Fn(Arc<Spec>) -> B) {
@@ -376,8 +377,12 @@ fn granite_gives_the_same_bits() {
 #[ignore = "too slow without a real card"]
 fn tiny_models_give_the_same_bits_on_a_real_card_in_every_setup() {
     std::thread::scope(|scope| {
-        for family in FAMILIES {
-            scope.spawn(move || gpus().for_each(|open| check_family(family, open)));
+        for families in FAMILIES.chunks(4) {
+            scope.spawn(move || {
+                for family in families {
+                    gpus().for_each(|open| check_family(family, open));
+                }
+            });
         }
     });
 }
@@ -389,5 +394,7 @@ fn the_stand_in_gives_the_same_bits_on_a_real_card() {
     let text = random_tokens(1500, 1000..200_000);
     // Its sliding layers have rings of 1,280 positions.
     let case = Case { model, context: 2048, text, system: 1250, answer: 24 };
-    gpus().for_each(|open| case.check(open, &FEW));
+    for (_, adapter) in adapters() {
+        case.check(|spec| Gpu::new(spec, adapter.open().unwrap(), true).unwrap(), &FEW);
+    }
 }

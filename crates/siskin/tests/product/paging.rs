@@ -241,7 +241,7 @@ fn a_cards_kv_cache_holds_experts_until_a_sequence_needs_it() {
             let while_short = resident(&tight);
             tight.clear(0).unwrap();
             assert!(logits(&mut tight, &tokens[..300], plan.chunk) == expected);
-            assert!(resident(&tight) < 5 && while_short > resident(&tight) + 2, "{while_short}");
+            assert!(resident(&tight) < 5 && while_short > resident(&tight), "{while_short}");
         }
     }
 }

@@ -2,6 +2,7 @@
 // positions, with an online softmax. It writes their weighted values, highest scores and total weights.
 //
 // What a row does not see gets a weight of zero, so its bits do not depend on the other rows.
+// The loops over rows and vectors are written out by `unroll` before this is compiled.
 
 var<immediate> p: AttentionParams;
 
@@ -94,9 +95,9 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         return;
     }
     var seen: array<vec2<u32>, ROWS>;
-    for (var at = 0u; at < ROWS; at++) {
-        let own = row_at(min(group.y * ROWS + at, p.row_count - 1));
-        seen[at] = vec2(own.start, own.end);
+    for (var own = 0u; own < ROWS; own++) {
+        let it = row_at(min(group.y * ROWS + own, p.row_count - 1));
+        seen[own] = vec2(it.start, it.end);
     }
     let start = row.start;
     let end = row_at(min(group.y * ROWS + ROWS, p.row_count) - 1).end;

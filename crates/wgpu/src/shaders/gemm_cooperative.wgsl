@@ -3,26 +3,24 @@
 
 var<immediate> p: MatmulParams;
 
-const TILE_ROWS = 8 * SIDE;
-const TILE_INPUTS = 4 * SIDE;
+const ROWS = 8 * SIDE;
+const INPUTS = 4 * SIDE;
 // The columns of a tile, and the distance between its lines, which spreads them over the banks.
-const STEP = 64u;
+const STEP = 32u;
 const STRIDE = STEP + 8;
-// The quads of inputs that a thread loads for a tile.
-const TURNS = TILE_INPUTS * 16 / THREADS;
 // Inputs are divided by this, because trained models have activations beyond the range of f16.
 const HEADROOM = 16.0;
 
 // The rows, and then the inputs. NVIDIA's driver does not align these for cooperative loads, so
 // everything in shared memory must be a multiple of 16 bytes.
-var<workgroup> tile: array<f16, (TILE_ROWS + TILE_INPUTS) * STRIDE>;
+var<workgroup> tile: array<f16, (ROWS + INPUTS) * STRIDE>;
 // One matrix for each subgroup, on its way out.
 var<workgroup> outputs: array<f32, 8 * SIDE * SIDE>;
 // The job's rows and inputs. The compiler must see that all threads have the same.
 var<workgroup> sizes: vec4<u32>;
 
 fn put(line: u32, column: u32, values: vec4<f32>) {
-    let halves = vec4<f16>(values);
+    let halves = vec4<f16>(-cut(-cut(values, 65504), 65504));
     let at = line * STRIDE + column;
     tile[at] = halves.x;
     tile[at + 1] = halves.y;
@@ -42,7 +40,7 @@ fn write(job: Job, thread: u32, row: u32, input: u32) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let job = job_at(p.jobs, group.z, p.operand.columns);
-    let first = group.xy * vec2(TILE_ROWS, TILE_INPUTS);
+    let first = group.xy * vec2(ROWS, INPUTS);
     if thread == 0 {
         sizes = vec4(job.weights.rows, job.inputs, 0, 0);
     }
@@ -50,39 +48,28 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         return;
     }
     let own = vec2(thread / TEAM % 4, thread / TEAM / 4) * 2 * SIDE;
-    var inputs: array<u32, TURNS>;
-    for (var turn = 0u; turn < TURNS; turn++) {
-        inputs[turn] = operand_at(operand_row(job, first.y + (turn * THREADS + thread) / 16));
-    }
     var top_left = Sums();
     var top_right = Sums();
     var bottom_left = Sums();
     var bottom_right = Sums();
     for (var start = 0u; start < p.operand.columns; start += STEP) {
-        // A thread decodes four adjacent octets, which share their loads.
-        for (var at = thread; at < TILE_ROWS * 2; at += THREADS) {
-            let row = min(first.x + at / 2, job.weights.rows - 1);
-            let octet = 4 * min(start / 32 + at % 2, p.operand.columns / 32 - 1);
-            let weights = array(
-                decode(job.weights, row, octet), decode(job.weights, row, octet + 1),
-                decode(job.weights, row, octet + 2), decode(job.weights, row, octet + 3),
-            );
-            for (var quad = 0u; quad < 8; quad++) {
-                put(at / 2, at % 2 * 32 + 4 * quad, weights[quad / 2][quad % 2]);
-            }
+        for (var turn = 0u; turn < ROWS * 4 / THREADS; turn++) {
+            let line = (turn * THREADS + thread) / 4;
+            let weights = decode(job.weights, min(first.x + line, job.weights.rows - 1), start / 8 + thread % 4);
+            put(line, thread % 4 * 8, weights[0]);
+            put(line, thread % 4 * 8 + 4, weights[1]);
         }
-        for (var turn = 0u; turn < TURNS; turn++) {
-            let column = start + thread % 16 * 4;
-            let values = load4(inputs[turn] + min(column, p.operand.columns - 4)) / HEADROOM;
-            let line = TILE_ROWS + (turn * THREADS + thread) / 16;
-            put(line, thread % 16 * 4, select(vec4(0.0), -cut(-cut(values, 65504), 65504), column < p.operand.columns));
+        for (var turn = 0u; turn < INPUTS * 8 / THREADS; turn++) {
+            let line = (turn * THREADS + thread) / 8;
+            let input = operand_at(operand_row(job, first.y + line));
+            put(ROWS + line, thread % 8 * 4, load4(input + start + thread % 8 * 4) / HEADROOM);
         }
         workgroupBarrier();
         for (var column = 0u; column < STEP; column += SIDE) {
             let top = coopLoadT<Left>(&tile[own.x * STRIDE + column], STRIDE);
             let bottom = coopLoadT<Left>(&tile[(own.x + SIDE) * STRIDE + column], STRIDE);
-            let left = coopLoad<Right>(&tile[(TILE_ROWS + own.y) * STRIDE + column], STRIDE);
-            let right = coopLoad<Right>(&tile[(TILE_ROWS + own.y + SIDE) * STRIDE + column], STRIDE);
+            let left = coopLoad<Right>(&tile[(ROWS + own.y) * STRIDE + column], STRIDE);
+            let right = coopLoad<Right>(&tile[(ROWS + own.y + SIDE) * STRIDE + column], STRIDE);
             top_left = coopMultiplyAdd(top, left, top_left);
             top_right = coopMultiplyAdd(top, right, top_right);
             bottom_left = coopMultiplyAdd(bottom, left, bottom_left);

@@ -1,8 +1,8 @@
 // ggml's types. Each decoder takes the offset of a block, and the number of a value in it.
 
 fn ggml(m: Matrix, row: u32, octet: u32) -> mat2x4<f32> {
-    let block = row * (m.octets / BLOCK_OCTETS) + octet / BLOCK_OCTETS;
-    return decode_block(m.codes + block * BLOCK_BYTES, octet % BLOCK_OCTETS * 8);
+    let at = row * m.octets + octet;
+    return decode_block(m.codes + at / BLOCK_OCTETS * BLOCK_BYTES, at % BLOCK_OCTETS * 8);
 }
 
 fn half_at(byte: u32) -> f32 {

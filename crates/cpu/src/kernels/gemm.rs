@@ -1,9 +1,6 @@
 //! The prefill matmul. A tile of weights is unpacked once, with a row in each lane, and then
 //! meets all the inputs, a few at a time, in registers. Only the unpacking knows the format.
 
-#[cfg(target_arch = "x86_64")]
-mod amx;
-
 use std::cell::RefCell;
 
 use siskin_model::Float;
@@ -31,19 +28,10 @@ pub fn gemm<D: Decoder>(isa: Isa, task: &Task, decoder: D) {
     let mut memory = TILE.take();
     let lines = task.columns() / BLOCK * PANELS * record(D::SPLIT);
     memory.resize(memory.len().max(lines), Line([0; 64]));
-    let mut tile = Tile {
-        task,
-        row: task.rows.start,
-        first_input: 0,
-        order: D::ORDER,
-        bytes: memory.as_mut_ptr().cast(),
-    };
+    let mut tile =
+        Tile { task, row: task.rows.start, order: D::ORDER, bytes: memory.as_mut_ptr().cast() };
     while tile.row < task.rows.end {
         isa.run(Unpack(tile, decoder));
-        #[cfg(target_arch = "x86_64")]
-        if let Some(amx) = isa.amx().filter(|_| !D::SPLIT) {
-            tile.first_input = amx::multiply(amx, tile);
-        }
         tile.row += match (D::CODES, D::SPLIT) {
             (Codes::Nibbles, false) => isa.run(Multiply::<NIBBLES, false>(tile)),
             (Codes::Nibbles, true) => isa.run(Multiply::<NIBBLES, true>(tile)),
@@ -67,8 +55,6 @@ const fn record(split: bool) -> usize {
 struct Tile<'a> {
     task: &'a Task<'a>,
     row: usize,
-    /// The inputs before this one have been multiplied.
-    first_input: usize,
     order: Order,
     bytes: *mut u8,
 }
@@ -213,7 +199,7 @@ impl<const CODES: usize, const SPLIT: bool> Kernel for Multiply<'_, CODES, SPLIT
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) -> usize {
-        let (inputs, mut input) = (self.0.task.inputs.len(), self.0.first_input);
+        let (inputs, mut input) = (self.0.task.inputs.len(), 0);
         while input < inputs {
             input += match inputs - input {
                 6.. if S::ROOMY => self.block::<S, 6>(simd, input),
