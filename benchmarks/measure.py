@@ -71,6 +71,7 @@ OFF = {"SISKIN_LOOKAHEAD": "off"}
 SHORT = "--prompt-tokens 32 --gen-tokens 32"
 GRANITE = "--context 1024 --prompt-tokens 64 --gen-tokens 128"
 DRAFTS = "--prompt-tokens 32 --gen-tokens 128"
+ON_A_CARD = "--warm --prompt-tokens 1047 --draft off"
 SUITES = {
     "targets": [
         siskin("mlx", None, model="mlx"),
@@ -116,12 +117,18 @@ SUITES = {
     ],
     "long": [siskin("at 32700", 2048, "--context 32768 --prompt-tokens 32700")],
     "gpu": [
-        siskin(f"{device} {size}", mib, f"--device {device} --gpu-memory {size} {flags}")
+        siskin(
+            f"{device} {size}{name}",
+            mib,
+            f"--device {device} --gpu-memory {size} {ON_A_CARD} {flags}",
+        )
         for device in ("cuda", "vulkan")
-        for size, mib, flags in [
-            ("16GiB", None, "--gen-tokens 256"),
-            ("6GiB", None, "--gen-tokens 256"),
-            ("4GiB", 2048, "--gen-tokens 256 --warm --io direct"),
+        for size, name, mib, flags in [
+            ("24GiB", "", None, "--gen-tokens 512"),
+            ("24GiB", ", 8 requests", None, "--gen-tokens 128 --concurrency 8"),
+            ("6GiB", "", None, "--gen-tokens 512"),
+            ("6GiB", ", long context", None, "--gen-tokens 512 --context 131072"),
+            ("4GiB", "", 2048, "--gen-tokens 48 --io direct"),
         ]
     ],
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import threading
 from functools import partial
 from http.server import ThreadingHTTPServer
@@ -35,8 +36,22 @@ class SlowHub(Hub):
 
 
 @pytest.fixture
-def hub(endless, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SlowHub, endless)) as server:
+def published(endless, tmp_path_factory):
+    """What the hub serves."""
+    return shutil.copytree(endless, tmp_path_factory.mktemp("hub"), dirs_exist_ok=True)
+
+
+@pytest.fixture
+def too_small(published):
+    """Flags with which the app can download and plan the hub's model, but not load it."""
+    config = published / "config.json"
+    config.write_text(config.read_text().replace(": 131072", ": 262144"))
+    return "--memory=168MiB", "--context=262144"
+
+
+@pytest.fixture
+def hub(published, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SlowHub, published)) as server:
         server.is_open, server.sent_bytes = threading.Event(), 0
         server.is_talking = threading.Event()
         server.is_open.set()

@@ -86,8 +86,8 @@ def test_models_are_switched_unloaded_and_deleted_without_a_restart(start, visit
     assert [path.name for path in (tmp_path / "home/models").iterdir()] == ["owner--other"]
 
 
-def test_a_model_that_does_not_fit_says_so_and_can_be_given_more(start, visit):
-    page = visit(start(None, "--memory=20MiB"))
+def test_a_model_that_does_not_fit_says_so_and_can_be_given_more(start, visit, too_small):
+    page = visit(start(None, *too_small))
     expect(card(page, "granite")).to_contain_text("Does not fit")
     button(card(page, "granite"), "Download").click()
     page.get_by_role("link", name="New chat").click()

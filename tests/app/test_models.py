@@ -60,8 +60,8 @@ def test_the_panel_shows_the_memory_in_use_and_the_planner_a_full_context(
     assert offered[-2:] == ["65,536", "131,072"]
 
 
-def test_the_card_the_error_and_the_planner_agree_on_the_least_memory(start, visit):
-    page = visit(start(None, "--memory=20MiB"))
+def test_the_card_the_error_and_the_planner_agree_on_the_least_memory(start, visit, too_small):
+    page = visit(start(None, *too_small))
     granite = card(page, "granite")
     button(granite, "Download").click()
     # The page leads to the chat if it happens to see the model loading.
@@ -75,7 +75,7 @@ def test_the_card_the_error_and_the_planner_agree_on_the_least_memory(start, vis
     dialog = page.get_by_role("dialog")
     expect(dialog).to_contain_text(f"It needs {least} at least")
     dialog.get_by_role("slider", name="Memory", exact=True).fill("13")
-    expect(dialog).to_contain_text("131,072 tokens")
+    expect(dialog).to_contain_text("262,144 tokens")
     expect(dialog).to_contain_text(f"The least memory that runs this is {least}.")
 
 
