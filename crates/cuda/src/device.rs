@@ -106,6 +106,12 @@ impl Cuda {
         }
     }
 
+    /// Keys and values pass through it on their way to the prompt cache.
+    fn wipe_landing(&self) {
+        // SAFETY: it has that many bytes, and no copy into it outlasts its lock.
+        unsafe { self.landing.lock().write_bytes(0, LANDING_BYTES) };
+    }
+
     /// Does some work with the context current, unless anything has failed before.
     fn attempt<T: Default>(&self, work: impl FnOnce() -> Result<T>) -> T {
         if self.failure.get().is_some() {
@@ -212,6 +218,7 @@ impl Device for Cuda {
     }
 
     fn clear(&self, regions: &[Region]) {
+        self.wipe_landing();
         for &Region { start, length } in regions {
             let start = self.state.lock().address(start);
             // SAFETY: the buffer outlives the stream's work.
@@ -280,6 +287,7 @@ impl Device for Cuda {
 
 impl Drop for Cuda {
     fn drop(&mut self) {
+        self.wipe_landing();
         let state = std::mem::take(self.state.get_mut());
         // SAFETY: nothing is freed before the streams are idle, and the context goes last. A
         // failure here leaves nothing to be done.

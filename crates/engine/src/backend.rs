@@ -31,6 +31,12 @@ pub trait Backend: Footprint {
     /// Whether it has [`Head::shortlists`].
     const HAS_SHORTLISTS: bool = false;
 
+    /// For a batch's rotations.
+    fn cos_sin(angle: f32) -> [f32; 2] {
+        let (sine, cosine) = angle.sin_cos();
+        [cosine, sine]
+    }
+
     /// Takes the model's small tensors, and sets up the plan's scratch and KV caches.
     fn load(self, vectors: Vec<Vec<f32>>, plan: &Plan) -> Result<Self::Compute>;
 }
@@ -111,7 +117,8 @@ pub trait Compute: KvStore + Send {
     /// Starts the residual of each `(row of the batch, row of the slice)`.
     fn embed(&mut self, slice: &VocabSlice, slot: &Self::Slot, rows: &[(u32, u32)]) -> Result<()>;
 
-    /// Runs a layer's router ahead of its mixer, to tell which experts to prefetch. Returns its logits.
+    /// Runs a layer's router ahead of its mixer, to tell which experts to prefetch. Returns its logits,
+    /// for the first [`PREDICTED_ROWS`](crate::PREDICTED_ROWS) rows at least.
     fn predict_experts(&mut self, layer: usize, router: &Self::Slot) -> Result<Vec<f32>>;
 
     /// Runs a layer's mixer on the residual, and returns the rest of the layer.

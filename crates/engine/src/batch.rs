@@ -1,7 +1,8 @@
-use std::f64::consts::{FRAC_2_PI, FRAC_PI_2};
 use std::ops::Range;
 
 use siskin_model::{Attention, Rope};
+
+use crate::Backend;
 
 /// Chooses the kernels. The two round differently, unless a back end's
 /// [phases agree](crate::Backend::PHASES_AGREE). Either takes any number of a sequence's rows.
@@ -37,14 +38,19 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub(crate) fn new(phase: Phase, tokens: Vec<u32>, spans: Vec<Span>, ropes: &[Rope]) -> Self {
+    pub(crate) fn new<B: Backend>(
+        phase: Phase,
+        tokens: Vec<u32>,
+        spans: Vec<Span>,
+        ropes: &[Rope],
+    ) -> Self {
         let table = |Rope { frequencies, magnitude, lag, .. }: &Rope| {
             let mut table = Vec::with_capacity(tokens.len() * frequencies.len());
             for span in &spans {
                 for position in span.rows.clone().map(|row| span.position(row).saturating_sub(*lag))
                 {
                     let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
-                    table.extend(angles.map(|angle| cos_sin(angle).map(|it| it * magnitude)));
+                    table.extend(angles.map(|angle| B::cos_sin(angle).map(|it| it * magnitude)));
                 }
             }
             table
@@ -95,24 +101,6 @@ impl Batch {
     }
 }
 
-/// The system's functions take a tenth of a large card's prefill. This has no call and no branch, so
-/// it vectorises, and has the same bits on every machine.
-#[inline]
-fn cos_sin(angle: f32) -> [f32; 2] {
-    /// Adding it leaves the nearest integer in the low bits.
-    const ROUNDER: f64 = (3u64 << 51) as f64;
-    let shifted = f64::from(angle) * FRAC_2_PI + ROUNDER;
-    let x = f64::from(angle) - (shifted - ROUNDER) * FRAC_PI_2;
-    let series = |divisors: [f64; 5]| {
-        divisors.into_iter().fold(1.0, |sum, it| 1.0 - sum * (x * x * it.recip()))
-    };
-    let cosine = series([90.0, 56.0, 30.0, 12.0, 2.0]) as f32;
-    let sine = (x * series([110.0, 72.0, 42.0, 20.0, 6.0])) as f32;
-    let quarter = shifted.to_bits() as u32;
-    let turned = if quarter & 1 == 0 { [cosine, sine] } else { [-sine, cosine] };
-    turned.map(|it| f32::from_bits(it.to_bits() ^ (quarter & 2) << 30))
-}
-
 /// Rounds up, so that batches of like size keep their scratch.
 pub(crate) fn capacity_for(rows: usize) -> usize {
     rows.next_multiple_of(if rows <= 16 { 16 } else { 64 })
@@ -127,22 +115,4 @@ pub(crate) fn divided(rope: &Rope, vectors: &[Vec<f32>]) -> Rope {
         .zip(divisors)
         .for_each(|(frequency, divisor)| *frequency /= divisor);
     rope
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn cosines_and_sines_are_within_a_rounding_at_any_position() {
-        let mut random = fastrand::Rng::with_seed(1);
-        for _ in 0..200_000 {
-            let angle = random.u32(..1 << 22) as f32 * 1e-9f32.powf(random.f32());
-            let (sine, cosine) = f64::from(angle).sin_cos();
-            for (own, exact) in cos_sin(angle).into_iter().zip([cosine, sine]) {
-                assert!((f64::from(own) - exact).abs() < 3.2e-8, "{angle}");
-            }
-        }
-        assert_eq!(cos_sin(0.0), [1.0, 0.0]);
-    }
 }

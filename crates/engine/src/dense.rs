@@ -77,8 +77,10 @@ impl<S: Slot> DenseWeights<S> {
 
     /// Reads up to `count` units again, and returns the bytes a second.
     pub fn bandwidth(&mut self, count: usize) -> Result<f64> {
-        if self.streamed.size() > 0 {
-            return Ok(self.streamed.bandwidth(&self.order[..count.min(self.order.len())])?);
+        // Only those that are streamed are sure to fit a card's backing.
+        let streamed = &self.order[self.resident.size()..];
+        if !streamed.is_empty() {
+            return Ok(self.streamed.bandwidth(&streamed[..count.min(streamed.len())])?);
         }
         let (size, before) = (self.resident.size(), self.resident.traffic());
         self.filled = size.saturating_sub(count);

@@ -248,7 +248,7 @@ impl<B: Backend> Executor for Engine<B> {
         }
         assert!((1..=self.plan.chunk).contains(&tokens.len()), "the step fits the plan");
 
-        let batch = Batch::new(phase, tokens, spans, &self.ropes);
+        let batch = Batch::new::<B>(phase, tokens, spans, &self.ropes);
         self.enter(&batch, 0)?;
         self.look_up(&batch)?;
         self.forward.embed(&batch)?;

@@ -5,7 +5,8 @@ use siskin_pager::{Pool, Presence, Slot, Traffic};
 
 use crate::routing::{Routing, weigh};
 use crate::{
-    Batch, Choice, ExpertSum, ExpertWork, FeedForward, Phase, Residency, Result, Routed, choose,
+    Batch, Choice, ExpertSum, ExpertWork, FeedForward, PREDICTED_ROWS, Phase, Residency, Result,
+    Routed, choose,
 };
 
 /// What is left of an expert's frequency score one token later.
@@ -14,9 +15,6 @@ const DECAY: f32 = 0.97;
 /// fifths frequency and one fifth recency. With 360 slots, that is worth 3 and 4 points of hits on
 /// traces of trained Gemma 4 and Qwen3.
 const RECENCY_BONUS: f32 = 0.25 / (1.0 - DECAY);
-
-/// These rows of a batch name more experts than can be prefetched.
-const PREDICTED_ROWS: usize = 128;
 
 pub struct ExpertCache<S> {
     pub pool: Pool<S>,

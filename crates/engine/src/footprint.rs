@@ -8,6 +8,8 @@ use siskin_pager::Extent;
 pub const LOGIT_ROWS: usize = 8;
 /// The most rows of a batch whose experts' outputs are all staged at once.
 pub const SMALL_BATCH: usize = 16;
+/// The rows of a batch whose experts are predicted. They name more than can be prefetched.
+pub const PREDICTED_ROWS: usize = 128;
 
 /// What a back end will take from the budget, known before it takes anything.
 pub trait Footprint {

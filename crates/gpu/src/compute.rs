@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use siskin_engine::{
-    Backend, Batch, Compute, FeedForward, Footprint, Head, KvStore, Plan, Purpose, Result,
+    Backend, Batch, Compute, FeedForward, Footprint, Head, KvStore, PREDICTED_ROWS, Plan, Purpose,
+    Result,
 };
 use siskin_model::graph::Value;
 use siskin_model::{CacheLayout, Graph, Merge, Mixer, VocabSlice};
@@ -22,7 +23,7 @@ use crate::residual::Branch;
 use crate::scratch::Scratch;
 use crate::slot::GpuSlot;
 use crate::watchdog::mixer_row_work;
-use crate::{Gpu, Kernel};
+use crate::{Gpu, Kernel, trigonometry};
 
 pub struct GpuCompute {
     gpu: Gpu,
@@ -39,6 +40,11 @@ impl Backend for Gpu {
     const PHASES_AGREE: bool = false;
     const HAS_SHORTLISTS: bool = true;
 
+    #[inline]
+    fn cos_sin(angle: f32) -> [f32; 2] {
+        trigonometry::cos_sin(angle)
+    }
+
     fn load(self, vectors: Vec<Vec<f32>>, plan: &Plan) -> Result<GpuCompute> {
         let scratch = Scratch::new(&self.spec, plan.chunk);
         let table_words = plan.sequences * self.geometry.sequence_table_words(plan.context);
@@ -50,8 +56,8 @@ impl Backend for Gpu {
 }
 
 impl GpuCompute {
-    fn layer(&mut self, index: usize) -> Layer<'_> {
-        Layer::new(&mut self.recorder, &self.gpu.spec, index, self.rows, &mut self.prediction)
+    fn layer(&mut self, index: usize, rows: usize) -> Layer<'_> {
+        Layer::new(&mut self.recorder, &self.gpu.spec, index, rows, &mut self.prediction)
     }
 
     fn region(&self, value: Value, first_row: usize, floats: usize) -> [Region; 1] {
@@ -196,7 +202,7 @@ impl Compute for GpuCompute {
     fn predict_experts(&mut self, layer: usize, router: &GpuSlot) -> Result<Vec<f32>> {
         match self.prediction.take() {
             Some(prediction) if prediction.layer == layer => Ok(prediction.logits),
-            _ => self.layer(layer).router_logits(router),
+            _ => self.layer(layer, self.rows.min(PREDICTED_ROWS)).router_logits(router),
         }
     }
 
@@ -213,7 +219,7 @@ impl Compute for GpuCompute {
         } else {
             self.fused_mixer(layer, slot, batch)?;
         }
-        Ok(self.layer(layer))
+        Ok(self.layer(layer, self.rows))
     }
 
     fn head<'a>(&'a mut self, rows: &[u32]) -> Result<impl Head<'a, GpuSlot> + use<'a>> {

@@ -82,7 +82,7 @@ pub trait Device: Send + Sync {
     /// end of a word.
     fn write(&self, target: Address, bytes: &[u8]);
 
-    /// Writes zeros, to whole words.
+    /// Writes zeros, to whole words, and wipes its own copies of what has been read back.
     fn clear(&self, regions: &[Region]);
 
     /// Waits for the writes so far.

@@ -1,7 +1,7 @@
 //! The second half of a layer: the router, the dense MLP and the experts.
 
 use siskin_engine::{
-    Choice, ExpertSum, FeedForward, Phase, Residency, Result, Routed, SMALL_BATCH,
+    Choice, ExpertSum, FeedForward, PREDICTED_ROWS, Phase, Residency, Result, Routed, SMALL_BATCH,
 };
 use siskin_model::Spec;
 
@@ -45,8 +45,14 @@ impl<'a> Layer<'a> {
     }
 
     /// Runs a layer's router on the residual as it is now.
-    fn run_router(&mut self, layer: usize, slot: &GpuSlot, logits: Offset) -> Result<()> {
-        let (recorder, rows) = (&mut *self.recorder, self.rows);
+    fn run_router(
+        &mut self,
+        layer: usize,
+        slot: &GpuSlot,
+        rows: usize,
+        logits: Offset,
+    ) -> Result<()> {
+        let recorder = &mut *self.recorder;
         let router = &self.spec.experts(layer).router;
         let input = recorder.normed(self.spec, router.norm, rows);
         recorder.begin_work(matmul_work(weights([router.matrix]), rows, recorder.phase), &[])?;
@@ -78,8 +84,9 @@ impl<'a> Layer<'a> {
         let chosen = self.rows * self.spec.experts(self.index).router.top_k * CHOICE_FLOATS;
         let mut predicted = 0;
         if let Some(router) = next_router {
-            self.run_router(next, router, start + chosen)?;
-            predicted = self.rows * self.spec.experts(next).router.matrix.rows;
+            let rows = self.rows.min(PREDICTED_ROWS);
+            self.run_router(next, router, rows, start + chosen)?;
+            predicted = rows * self.spec.experts(next).router.matrix.rows;
         }
         let (choices, logits) = self.recorder.read(start, chosen + predicted)?.split_at(chosen);
         *self.prediction = next_router.map(|_| Prediction { layer: next, logits: logits.into() });
@@ -91,7 +98,7 @@ impl<'a> Layer<'a> {
 
 impl FeedForward<GpuSlot> for Layer<'_> {
     fn route(&mut self, router: &GpuSlot, residency: Residency<GpuSlot>) -> Result<Routed> {
-        self.run_router(self.index, router, self.recorder.scratch.logits)?;
+        self.run_router(self.index, router, self.rows, self.recorder.scratch.logits)?;
         self.choose();
         // A larger batch must be grouped by expert, which the host does.
         let is_small = self.recorder.phase == Phase::Decode && self.rows <= SMALL_BATCH;
@@ -108,7 +115,7 @@ impl FeedForward<GpuSlot> for Layer<'_> {
     }
 
     fn router_logits(&mut self, router: &GpuSlot) -> Result<Vec<f32>> {
-        self.run_router(self.index, router, self.recorder.scratch.logits)?;
+        self.run_router(self.index, router, self.rows, self.recorder.scratch.logits)?;
         self.is_fetching = true;
         let count = self.rows * self.spec.experts(self.index).router.matrix.rows;
         Ok(self.recorder.read(self.recorder.scratch.logits, count)?.to_vec())

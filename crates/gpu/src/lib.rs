@@ -29,6 +29,7 @@ mod residual;
 mod scratch;
 mod shortlist;
 mod slot;
+mod trigonometry;
 mod watchdog;
 
 pub use adapter::{Adapter, Kind};

@@ -207,6 +207,7 @@ impl Device for Wgpu {
     }
 
     fn clear(&self, regions: &[Region]) {
+        self.queue.wipe_readback();
         self.queue.submit(|encoder| {
             for &Region { start: Address { buffer, offset }, length } in regions {
                 encoder.clear_buffer(&self.raw_buffer(buffer), offset as u64, Some(length as u64));

@@ -160,6 +160,13 @@ impl Queue {
         readback.unmap();
     }
 
+    /// Keys and values pass through it on their way to the prompt cache.
+    pub fn wipe_readback(&self) {
+        if let Some(readback) = &*self.readback.lock() {
+            self.submit(|encoder| encoder.clear_buffer(readback, 0, None));
+        }
+    }
+
     fn poll(&self, submission_index: Option<SubmissionIndex>) {
         if let Err(error) =
             self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None })

@@ -406,3 +406,35 @@ fn another_driver_or_gpu_has_another_identity() {
         assert_ne!(identity(|_| {}), identity(|it| it.description += " Ti"));
     }
 }
+
+#[test]
+#[ignore = "needs a GPU, or lavapipe"]
+fn the_disk_can_be_timed_whichever_weights_a_card_streams() {
+    let (location, spec, storage) = model("llama/hf");
+    for device in devices() {
+        let mut seen = Vec::new();
+        for pages in 1.. {
+            let gpu = Gpu::new(spec.clone(), device.clone(), true).unwrap();
+            let request =
+                PlanRequest { card_budget: Some(pages << 12), ..request(1 << 30, Some(64)) };
+            let Ok(plan) = Plan::new(&spec, &storage, &gpu, request) else { continue };
+            let parts = plan.decoding(&gpu);
+            if !seen.contains(&parts.resident_units) {
+                seen.push(parts.resident_units);
+                let engine = Engine::load(
+                    spec.clone(),
+                    &storage,
+                    &location.folder,
+                    gpu,
+                    plan,
+                    Default::default(),
+                );
+                assert!(engine.unwrap().disk_bandwidth().unwrap() > 0.0);
+            }
+            if parts.stream_slots == 0 {
+                break;
+            }
+        }
+        assert!(seen.len() > 2, "{seen:?}");
+    }
+}
