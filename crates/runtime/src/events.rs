@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use siskin_engine::Shortage;
-use siskin_text::Output;
+use siskin_text::{Output, Text};
 
 use crate::Reuse;
 
@@ -21,8 +21,8 @@ pub enum Event {
         done: usize,
         total: usize,
     },
-    /// A token of the answer's text, and the likeliest at its place. It comes before the end of its
-    /// text.
+    /// A token of the answer's text or of an echoed prompt, and the likeliest at its place. It comes
+    /// before the end of its text.
     Token(Logprob, Box<[Alternative]>),
     Output(Output),
     /// Always the last event.
@@ -32,8 +32,16 @@ pub enum Event {
 /// Under the model's own distribution, before any penalty, filter or grammar.
 #[derive(Clone, Debug)]
 pub struct Logprob {
+    pub token: u32,
     pub bytes: Vec<u8>,
+    /// NaN for a prompt's first token.
     pub logprob: f32,
+}
+
+impl Logprob {
+    pub fn new(text: &Text, token: u32, logprob: f32) -> Self {
+        Self { token, bytes: text.spelled(token), logprob }
+    }
 }
 
 /// A token that could have come instead. An answer has many, so its text is looked up later.
@@ -48,6 +56,7 @@ pub enum Finish {
     EndOfTurn,
     /// The model ended its turn with calls.
     Calls,
+    /// An empty one stands for a line that was indented too little.
     StopString(String),
     MaxTokens,
     ContextFull,
@@ -73,4 +82,6 @@ pub struct Summary {
     /// From then to the first token.
     pub prefill_time: Duration,
     pub decode_time: Duration,
+    /// The prompt's and the answer's, if the request asks for them.
+    pub tokens: Box<[u32]>,
 }

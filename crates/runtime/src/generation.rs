@@ -8,11 +8,12 @@ use siskin_engine::{Reservation, Shortage, Shortlist};
 use siskin_text::{Chat, Constraint, Message, Output, Reply, Text};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
+use crate::echo::Echo;
 use crate::logprobs::Logprobs;
-use crate::memory::RequestMemory;
+use crate::memory::{Needs, RequestMemory};
 use crate::{
     Ending, Event, Events, Finish, InputSize, Preparer, Prompt, Request, Reuse, Sampler,
-    SharedReservation, Summary, Task,
+    SharedReservation, Summary, Task, share_reservation,
 };
 
 type Observer = Box<dyn FnOnce(&Summary) + Send>;
@@ -33,6 +34,10 @@ pub struct Generation {
     constraint: Option<Constraint>,
     reply: Reply,
     logprobs: Logprobs,
+    /// Until the prompt has been repeated.
+    echo: Option<Echo>,
+    /// The latest that was chosen.
+    token: Option<u32>,
     /// What is left of the tokens that end the reasoning once its budget is spent.
     closing_tokens: Option<VecDeque<u32>>,
     /// A benchmark's tokens, which replace the sampled ones.
@@ -44,14 +49,14 @@ pub struct Generation {
     /// When the stretch of time that is not yet in the summary began.
     lap: Instant,
     events: UnboundedSender<Event>,
-    memory: Option<RequestMemory>,
+    pub(crate) memory: Option<RequestMemory>,
 }
 
 impl Generation {
     pub(crate) fn new(
         preparer: &Preparer,
         request: Request,
-        prompt_tokens: usize,
+        prompt: &[u32],
         reply: Reply,
         constraint: Option<Constraint>,
     ) -> (Self, Events) {
@@ -63,6 +68,8 @@ impl Generation {
             text: preparer.text.clone(),
             context: preparer.context,
             sampler: Sampler::new(request.sampling.resolve(preparer.text.sampling), seed),
+            echo: request.echoes.then(|| Echo::new(&preparer.text, &request.prompt, prompt)),
+            token: None,
             request,
             constraint,
             reply,
@@ -72,7 +79,7 @@ impl Generation {
             answer: String::new(),
             calls: 0,
             has_reasoned: false,
-            summary: Summary { prompt_tokens, ..Summary::default() },
+            summary: Summary { prompt_tokens: prompt.len(), ..Summary::default() },
             lap: Instant::now(),
             events,
             memory: None,
@@ -80,27 +87,24 @@ impl Generation {
         (generation, receiver)
     }
 
-    /// Takes over the reservation with which a request of this size was prepared, and has it follow
-    /// the answer from now on. `other_bytes` is what the caller holds beside that.
+    /// As [`share_reservation`], for a request with one answer.
     pub fn attach_reservation(
         &mut self,
         reservation: Reservation,
         size: InputSize,
         other_bytes: u64,
     ) -> Result<SharedReservation, Shortage> {
-        let prompt = self.summary.prompt_tokens;
-        let context_left = self.context + 1 - prompt;
-        // The scheduler has the prompt's tokens, in a list that doubles.
-        let other_bytes = other_bytes + 8 * prompt as u64;
-        let memory = RequestMemory::open(
-            reservation,
-            size,
-            other_bytes,
-            &self.request,
-            self.grammar_bytes(),
-            context_left,
-        )?;
-        Ok(self.memory.insert(memory).reservation.clone())
+        share_reservation([(self, size)], reservation, other_bytes)
+    }
+
+    /// What it takes from now until its answer has begun, if its input has this size.
+    pub fn expected_bytes(&self, size: InputSize) -> u64 {
+        self.needs(size).total()
+    }
+
+    pub(crate) fn needs(&self, size: InputSize) -> Needs {
+        let lengths = [self.summary.prompt_tokens, self.context];
+        Needs::new(size, &self.request, lengths, self.echo.as_ref(), self.grammar_bytes())
     }
 
     /// For benchmarks: each token is sampled as usual, and then replaced by the next of these. A stop
@@ -126,12 +130,14 @@ impl Generation {
             self.summary.finish,
             Finish::EndOfTurn | Finish::StopString(_) | Finish::MaxTokens
         );
-        (is_answered && !self.answer.is_empty()).then(|| {
-            let mut chat = chat.clone();
-            let opening = chat.opening.take().unwrap_or_default().content;
-            chat.messages.push(Message::new("assistant", opening + &self.answer));
-            chat
-        })
+        (is_answered && !self.answer.is_empty() && self.request.earlier_tokens.is_empty()).then(
+            || {
+                let mut chat = chat.clone();
+                let opening = chat.opening.take().unwrap_or_default().content;
+                chat.messages.push(Message::new("assistant", opening + &self.answer));
+                chat
+            },
+        )
     }
 
     /// Has `observer` called with the summary, just before that is sent as the last event.
@@ -152,6 +158,11 @@ impl Generation {
     }
 
     fn step(&mut self, logits: Logits, tokens: &[u32]) -> Option<u32> {
+        if self.echo.take().is_some() {
+            let prompt = Echo::text(&self.text, &self.request.prompt, tokens);
+            self.send(Event::Output(Output::Answer(prompt)));
+        }
+        self.token = None;
         let outcome = self.advance(logits, tokens);
         let time = self.lap();
         if tokens.len() == self.summary.prompt_tokens {
@@ -167,6 +178,9 @@ impl Generation {
         self.emit(outputs);
         for token in self.logprobs.release(0) {
             self.send(token);
+        }
+        if self.request.returns_tokens {
+            self.summary.tokens = tokens.iter().copied().chain(self.token).collect();
         }
         self.summary.finish = match (finish, self.reply.stop()) {
             (_, Some(stop)) => Finish::StopString(stop.into()),
@@ -184,6 +198,9 @@ impl Generation {
         }
         let grammar_bytes = self.grammar_bytes();
         if let Some(memory) = &mut self.memory {
+            if self.request.returns_tokens {
+                memory.count_returned_token();
+            }
             memory.cover(grammar_bytes).map_err(Finish::OutOfMemory)?;
         }
         let unenforceable = |error: siskin_text::Error| Finish::Unenforceable(error.to_string());
@@ -191,15 +208,19 @@ impl Generation {
             (Logits::All(logits), Some(count)) => Some((logits.to_vec(), count)),
             _ => None,
         };
-        let mut token = match (self.next_closing_token(tokens).map_err(unenforceable)?, logits) {
+        let token = match (self.next_closing_token(tokens).map_err(unenforceable)?, logits) {
             (Some(token), _) => token,
             (None, Logits::All(logits)) => self.choose(logits, tokens).map_err(unenforceable)?,
             (None, Logits::Short(shortlist)) => self.sampler.sample_shortlist(shortlist),
         };
         self.summary.generated_tokens += 1;
-        if let Some(forced) = self.forced_tokens.pop_front() {
-            token = forced;
-        } else if self.stop_tokens().any(|stop| stop == token) {
+        let forced = self.forced_tokens.pop_front();
+        let token = *self.token.insert(forced.unwrap_or(token));
+        if forced.is_none() && self.stop_tokens().any(|stop| stop == token) {
+            // Evaluations ask for one token, and take all but the last entry for the prompt's.
+            if let Some((logits, count)) = original.filter(|_| self.request.echoes) {
+                self.logprobs.push(&self.text, &logits, token, count);
+            }
             return Err(Finish::EndOfTurn);
         }
         if let Some(constraint) = &mut self.constraint {
@@ -218,9 +239,15 @@ impl Generation {
             Some(stop) => Err(Finish::StopString(stop.into())),
             None if self.calls > 0 && !self.request.parallel_calls => Err(Finish::EndOfTurn),
             None if self.summary.generated_tokens == max_tokens => Err(Finish::MaxTokens),
+            None if self.ends_line_in_overtime(token) => Err(Finish::MaxTokens),
             None if tokens.len() == self.context => Err(Finish::ContextFull),
             None => Ok(token),
         }
+    }
+
+    fn ends_line_in_overtime(&self, token: u32) -> bool {
+        self.request.max_decode_time.is_some_and(|limit| self.summary.decode_time > limit)
+            && self.text.tokenizer.bytes(token).contains(&b'\n')
     }
 
     fn stop_tokens(&self) -> impl Iterator<Item = u32> {
@@ -318,6 +345,10 @@ impl Task for Generation {
         self.events.is_closed()
     }
 
+    fn is_private(&self) -> bool {
+        self.request.is_private
+    }
+
     fn ends_message(&self, token: u32) -> bool {
         self.text.ends_message(token)
     }
@@ -327,12 +358,29 @@ impl Task for Generation {
         self.summary.wait_time = self.lap();
         let prompt_tokens = self.summary.prompt_tokens;
         self.send(Event::Begun { prompt_tokens, cached_tokens: reuse.tokens });
+        if let (Some(echo), Some(_)) = (&mut self.echo, self.request.logprobs) {
+            let (token, likeliest) = echo.first(&self.text);
+            self.send(Event::Token(token, likeliest));
+        }
     }
 
     fn progress(&mut self, done: usize) {
         let cached = self.summary.reuse.tokens;
         let total = self.summary.prompt_tokens - cached;
         self.send(Event::Prefill { done: done.saturating_sub(cached), total });
+    }
+
+    fn first_unscored(&self) -> Option<usize> {
+        let echo = self.request.logprobs.and(self.echo.as_ref())?;
+        let next = echo.reported.max(1);
+        (next < self.summary.prompt_tokens).then_some(next - 1)
+    }
+
+    fn score(&mut self, logits: &[f32], token: u32) {
+        let (echo, count) =
+            self.echo.as_mut().zip(self.request.logprobs).expect("it asked for this");
+        let (token, likeliest) = echo.next(&self.text, logits, token, count);
+        self.send(Event::Token(token, likeliest));
     }
 
     fn next(&mut self, logits: &mut [f32], tokens: &[u32]) -> Option<u32> {

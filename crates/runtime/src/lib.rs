@@ -1,6 +1,7 @@
 //! Runs requests on an engine: the scheduler, the prefix cache, the sampler, generation, and
 //! a server's worker. The library, every protocol of the server, and batches all come through here.
 
+mod echo;
 mod events;
 mod generation;
 mod logprobs;
@@ -16,7 +17,7 @@ mod truncation;
 
 pub use events::{Alternative, Event, Events, Finish, Logprob, Summary};
 pub use generation::Generation;
-pub use memory::{InputSize, SharedReservation};
+pub use memory::{InputSize, SharedReservation, share_reservation};
 pub use prefix_cache::{
     CacheFolder, CacheGuard, CacheStats, DiskSettings, Epoch, LIFETIME, PrefixCache,
 };

@@ -38,11 +38,15 @@ impl Preparer {
         reserve: Reserve,
     ) -> Result<(Vec<u32>, Generation, Events)> {
         self.complete_prompt(&mut request)?;
-        let tokens = self.encode(request.prompt.clone())?;
+        let tokens = self.after(&request.earlier_tokens, self.encode(request.prompt.clone())?)?;
         check_known(tokens.iter().copied(), self.vocabulary)?;
         let biased = request.sampling.biases.iter().map(|bias| bias.0);
         check_known(biased, self.vocabulary).map_err(Error::Bias)?;
         request.parallel_calls &= !matches!(request.tool_choice, ToolChoice::Named(_));
+
+        if let Prompt::Infill(_) = request.prompt {
+            request.stop_tokens.extend(self.text.infill_stop_tokens());
+        }
 
         let reply = match &request.prompt {
             Prompt::Chat(chat) => {
@@ -51,8 +55,9 @@ impl Preparer {
             }
             _ => Reply::to_raw(&self.text, &request.stop),
         };
+        let reply = reply.indented_by(request.min_indent);
         let constraint = self.constraint(&request, &reply, reserve)?;
-        let (generation, events) = Generation::new(self, request, tokens.len(), reply, constraint);
+        let (generation, events) = Generation::new(self, request, &tokens, reply, constraint);
         Ok((tokens, generation, events))
     }
 
@@ -140,7 +145,27 @@ impl Preparer {
             }
             Prompt::Raw(text) => self.encode_raw(&text)?,
             Prompt::Tokens(tokens) => tokens,
+            Prompt::Infill(infill) => {
+                let text = self.text.render_infill(&infill)?;
+                self.check_length(&text)?;
+                let mut tokens = self.text.tokenizer.encode_escaped(&text)?;
+                self.text.add_start(&mut tokens);
+                tokens
+            }
         };
+        self.fitting(tokens)
+    }
+
+    /// Puts a prompt's tokens after earlier ones, without a second start token.
+    fn after(&self, earlier: &[u32], tokens: Vec<u32>) -> Result<Vec<u32>> {
+        if earlier.is_empty() {
+            return Ok(tokens);
+        }
+        let rest = tokens.strip_prefix(self.text.start_token.as_slice()).unwrap_or(&tokens);
+        self.fitting([earlier, rest].concat())
+    }
+
+    fn fitting(&self, tokens: Vec<u32>) -> Result<Vec<u32>> {
         match tokens.len() {
             0 => Err(Error::Empty),
             count if count > self.context => {

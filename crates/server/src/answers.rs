@@ -22,11 +22,7 @@ use crate::state::ServerState;
 use crate::{json, log, with_current_log};
 
 const JSON: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/json")];
-const EVENTS: [(&str, &str); 3] = [
-    ("content-type", "text/event-stream"),
-    ("cache-control", "no-cache"),
-    ("x-accel-buffering", "no"),
-];
+const STREAM: [(&str, &str); 2] = [("cache-control", "no-cache"), ("x-accel-buffering", "no")];
 
 /// A route that needs the tokenizer and the template, but not the engine.
 #[derive(Clone, Copy)]
@@ -60,33 +56,40 @@ impl TokenizerRoute {
 
 pub async fn answer(state: &ServerState, endpoint: Endpoint, body: Body) -> Result<Response> {
     let (model, keep_alive) = (state.model()?, state.settings.keep_alive);
+    let (arrival, responses) = (Instant::now(), state.responses.clone());
     let prepare = move |body, served: &Served, mut memory: Reservation, size| {
         // Waiting for other requests would hold up the very thread that they wait for.
         let mut reserve =
             |bytes| memory.reserve(bytes).map(|()| Handle::current().block_on(memory.granted()));
-        let mut prepared = endpoint.prepare(body, served, &mut reserve)?;
+        let mut prepared = endpoint.prepare(body, served, Some(&responses), &mut reserve)?;
         Ok((prepared.attach_reservation(memory, size, REQUEST_BYTES)?, prepared))
     };
     let ((memory, prepared), permit) = read(state, &model, body, |_| 0, prepare).await?;
     // What was reserved without waiting must be free before the engine gets the request.
     state.registry.ledger.reservation().granted().await;
-    let Prepared { tokens, mut generation, exchange } = prepared;
-    let metrics = state.metrics.clone();
-    generation.on_end(move |summary| {
-        metrics.count_answer(summary);
-        log::answer(endpoint.path(), summary);
-    });
-    model.jobs.send(Job::Generate(tokens, generation.into())).map_err(|_| Refusal::stopping())?;
+    let Prepared { generations, mut exchange, .. } = prepared;
+    exchange.set_arrival(arrival.into_std());
+    for (tokens, mut generation) in generations {
+        let metrics = state.metrics.clone();
+        generation.on_end(move |summary| {
+            metrics.count_answer(summary);
+            log::answer(endpoint.path(), summary);
+        });
+        model
+            .jobs
+            .send(Job::Generate(tokens, generation.into()))
+            .map_err(|_| Refusal::stopping())?;
+    }
     drop(model);
 
     let mut pending = Pending { exchange, permit: Some(permit), memory };
     if pending.exchange.streams {
-        return Ok((EVENTS, pending.into_body(keep_alive)).into_response());
+        let form = [(header::CONTENT_TYPE, endpoint.stream_type())];
+        return Ok((form, STREAM, pending.into_body(keep_alive)).into_response());
     }
     let exchange = &mut pending.exchange;
     while !exchange.has_ended() {
-        let event = exchange.events.recv().await;
-        exchange.take(event);
+        exchange.receive().await;
     }
     exchange.queue(exchange.whole()?.to_string());
     let first = exchange.next_piece().unwrap_or_default();
@@ -108,9 +111,8 @@ impl Pending {
     async fn next_piece(&mut self, deadline: Instant) -> Option<String> {
         let exchange = &mut self.exchange;
         while !exchange.has_pieces() && !exchange.has_ended() {
-            match timeout_at(deadline, exchange.events.recv()).await {
-                Ok(event) => exchange.take(event),
-                Err(_) => exchange.idle(),
+            if timeout_at(deadline, exchange.receive()).await.is_err() {
+                exchange.idle();
             }
         }
         // A client may send its next request as soon as it sees the last event.

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::body::Body;
-use axum::extract::{Request, State};
+use axum::extract::{Path, Request, State};
 use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, get, post};
+use axum::routing::{MethodRouter, delete, get, post};
 use serde_json::{Value, json};
 use siskin_runtime::LoadedModel;
 
@@ -29,6 +29,7 @@ pub fn routes(state: Arc<ServerState>) -> Router {
         .route("/metrics", get(metrics))
         .route("/v1/models", get(models))
         .route("/v1/models/{*name}", get(one_model))
+        .route("/v1/responses/{id}", delete(delete_response))
         .route("/v1/messages/count_tokens", tokenizer_route(TokenizerRoute::new(tokens::count)))
         .route("/apply-template", tokenizer_route(TokenizerRoute::new(tokens::apply_template)))
         .route(
@@ -140,6 +141,10 @@ async fn models(State(state): Shared) -> Response {
     reply(
         &json!({ "object": "list", "data": data, "has_more": false, "first_id": name, "last_id": name }),
     )
+}
+
+async fn delete_response(State(state): Shared, Path(id): Path<String>) -> Result<Response> {
+    state.responses.delete(&id).map(|deleted| reply(&deleted))
 }
 
 fn tokenizer_route(route: TokenizerRoute) -> MethodRouter<Arc<ServerState>> {

@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::StatusCode;
-use siskin_runtime::{LoadedModel, Registry};
+use siskin_runtime::{Epoch, LoadedModel, Registry};
 
 use crate::Access;
 use crate::bodies::Bodies;
 use crate::metrics::Metrics;
+use crate::protocols::ResponseStore;
 use crate::refusal::{Refusal, Result};
 
 #[derive(Clone, Debug)]
@@ -20,6 +21,8 @@ pub struct Settings {
     pub keep_alive: Duration,
     /// How long a connection may go without a request.
     pub idle_timeout: Duration,
+    /// Advances when the prompt cache is cleared, which takes the stored responses too.
+    pub epoch: Epoch,
     /// The [web app's routes](crate::app::routes), if it is served.
     pub app: Option<Router>,
 }
@@ -30,13 +33,15 @@ pub struct ServerState {
     pub address: SocketAddr,
     pub bodies: Bodies,
     pub metrics: Arc<Metrics>,
+    pub responses: Arc<ResponseStore>,
 }
 
 impl ServerState {
     pub fn new(registry: Arc<Registry>, settings: Settings, address: SocketAddr) -> Self {
         let bodies = Bodies::new(registry.ledger.clone());
         let metrics = Arc::new(Metrics::new(registry.clone()));
-        Self { registry, settings, address, bodies, metrics }
+        let responses = ResponseStore::new(registry.ledger.clone(), settings.epoch.clone());
+        Self { registry, settings, address, bodies, metrics, responses }
     }
 
     /// The model, if one is loaded and its files are as they were.

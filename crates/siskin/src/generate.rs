@@ -7,25 +7,31 @@ use siskin_text::{Chat, Format, Output};
 
 use crate::advice::Internal;
 use crate::task::ModelTask;
-use crate::{Error, ErrorKind, Model, Result};
+use crate::{Error, ErrorKind, Model, Result, Tool, ToolCall, ToolChoice};
 
 /// What a message takes beside its text, once it is a template's variable.
 const MESSAGE_BYTES: u64 = 768;
+/// What each byte of JSON takes once it is parsed.
+const PARSED_BYTES: u64 = 16;
+const MAX_ALTERNATIVES: usize = 20;
 
 /// One turn of a conversation.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Message {
-    /// `system`, `user` or `assistant`.
+    /// `system`, `user`, `assistant` or `tool`. The results of an assistant's calls follow it as
+    /// messages of `tool`, in the order of the calls.
     pub role: String,
     /// Plain text. It cannot spell a control token.
     pub content: String,
+    /// Those that the assistant made after its text.
+    pub calls: Vec<ToolCall>,
 }
 
 impl Message {
     /// A message of this role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into() }
+        Self { role: role.into(), content: content.into(), calls: Vec::new() }
     }
 }
 
@@ -38,6 +44,8 @@ pub enum Prompt<'a> {
     /// Text that is taken as it is, control tokens included. What follows it is not split into
     /// reasoning and answer.
     Raw(&'a str),
+    /// The same as token ids. No start token is added.
+    Tokens(&'a [u32]),
 }
 
 /// How to choose tokens, and when to stop. What is left out comes from the model's own files, or
@@ -69,6 +77,13 @@ pub struct GenerateOptions {
     pub think: Option<bool>,
     /// The text of a JSON Schema. The answer is then JSON that meets it, unless it is cut short.
     pub json_schema: Option<String>,
+    /// The functions that the model may call in a conversation. With a schema too, it either calls
+    /// or answers in that.
+    pub tools: Vec<Tool>,
+    /// Whether it must.
+    pub tool_choice: ToolChoice,
+    /// Asks for [`Completion::logprobs`], each with this many alternatives: 20 at most.
+    pub logprobs: Option<usize>,
 }
 
 impl GenerateOptions {
@@ -92,7 +107,18 @@ impl GenerateOptions {
                 return Err(Error::invalid_option(flag, option, message));
             }
         }
+        if let Some(count) = self.logprobs.filter(|&count| count > MAX_ALTERNATIVES) {
+            let problem = format!("is {count}, and must be from 0 to {MAX_ALTERNATIVES}.");
+            return Err(Error::invalid_option("logprobs", "GenerateOptions::logprobs", problem));
+        }
+        self.tools.iter().try_for_each(|tool| tool.parse().map(drop))?;
+        self.tool_choice.among(&self.tools)?;
         self.schema().map(drop)
+    }
+
+    fn size(&self) -> InputSize {
+        let tools = self.tools.iter().flat_map(|it| [&it.name, &it.description, &it.parameters]);
+        size_of_json(tools.chain(&self.json_schema))
     }
 
     fn schema(&self) -> Result<Option<serde_json::Value>> {
@@ -115,16 +141,24 @@ impl GenerateOptions {
             ..SamplingParams::default()
         };
         let prompt = match prompt {
-            Prompt::Raw(text) => chat::Prompt::Raw(text.into()),
             Prompt::Chat(messages) => {
-                chat::Prompt::Chat(Chat { thinking: self.think, ..chat_of(messages) })
+                let tools = self.tools.iter().map(Tool::parse).collect::<Result<_>>()?;
+                chat::Prompt::Chat(Chat { thinking: self.think, tools, ..chat_of(messages) })
             }
+            _ if !self.tools.is_empty() => {
+                let problem = "needs a conversation. Give a `Prompt::Chat`.";
+                return Err(Error::invalid_option("a tool", "GenerateOptions::tools", problem));
+            }
+            Prompt::Raw(text) => chat::Prompt::Raw(text.into()),
+            Prompt::Tokens(tokens) => chat::Prompt::Tokens(tokens.into()),
         };
         Ok(Request {
             sampling,
             max_tokens,
             stop: self.stop.clone(),
             format: self.schema()?.map(Format::Json),
+            tool_choice: self.tool_choice.among(&self.tools)?,
+            logprobs: self.logprobs,
             ..Request::new(prompt)
         })
     }
@@ -146,6 +180,24 @@ pub enum Event<'a> {
     Reasoning(&'a str),
     /// More of the answer, in whole characters.
     Text(&'a str),
+    /// A call, once it is whole.
+    ToolCall(&'a ToolCall),
+    /// A token of the answer's text, if log-probabilities were asked for.
+    Logprob(&'a Logprob),
+}
+
+/// A token, under the model's own distribution: before any penalty, filter or schema.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Logprob {
+    /// Its id.
+    pub token: u32,
+    /// What it spells, which may be part of a character.
+    pub bytes: Vec<u8>,
+    /// The natural logarithm of its probability.
+    pub logprob: f32,
+    /// The likeliest tokens at its place, the likeliest first, each with that logarithm.
+    pub alternatives: Vec<(u32, f32)>,
 }
 
 /// Why an answer ended.
@@ -154,6 +206,8 @@ pub enum Event<'a> {
 pub enum Finish {
     /// The model ended it.
     EndOfTurn,
+    /// The model ended it with calls, and waits for their results.
+    ToolCalls,
     /// A stop string appeared.
     StopString,
     /// It reached [`GenerateOptions::max_tokens`].
@@ -168,10 +222,14 @@ pub enum Finish {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Completion {
-    /// All the [`Event::Text`]s, joined. This alone goes back into a conversation.
+    /// All the [`Event::Text`]s, joined.
     pub text: String,
     /// All the [`Event::Reasoning`]s, joined. Empty for a model that does not reason.
     pub reasoning: String,
+    /// All the [`Event::ToolCall`]s. One that was cut short is left out.
+    pub calls: Vec<ToolCall>,
+    /// All the [`Event::Logprob`]s.
+    pub logprobs: Vec<Logprob>,
     /// Why it ended.
     pub finish: Finish,
     /// The tokens in the prompt.
@@ -192,13 +250,21 @@ pub struct Completion {
     pub read_bytes: u64,
 }
 
+impl Completion {
+    /// What goes back into the conversation: the text and the calls.
+    pub fn message(&self) -> Message {
+        Message { calls: self.calls.clone(), ..Message::new("assistant", &self.text) }
+    }
+}
+
 impl Model {
     /// Drops the oldest turns of a conversation that leaves too little of the context for an
     /// answer, and returns how many messages went. System messages at its start stay. If even the
     /// last turn would not fit, nothing is dropped, and [`Self::generate`] refuses it.
     ///
     /// The exchange before the last message stays whenever it fits. If it does not, and the last
-    /// message is short, it stays with the middle of its long messages cut out.
+    /// message is short, it stays with the middle of its long messages cut out. The declarations of
+    /// tools are not counted.
     pub fn make_room(&self, messages: &mut Vec<Message>) -> Result<usize> {
         let preparer = self.preparer()?;
         let first = messages.iter().take_while(|it| it.role == "system").count();
@@ -234,10 +300,9 @@ impl Model {
     fn reserve_for(
         &mut self,
         prompt: Prompt,
-        schema: Option<&str>,
+        options: &GenerateOptions,
     ) -> Result<(Reservation, InputSize)> {
-        let (mut size, schema) = (size_of_prompt(prompt), schema.map_or(0, str::len) as u64);
-        (size.text, size.structure) = (size.text + schema, size.structure + 16 * schema);
+        let size = size_of_prompt(prompt) + options.size();
         let (mut memory, bytes) =
             (self.scheduler.ledger().reservation(), self.preparer()?.preparation_bytes(size));
         if let Err(shortage) = self.scheduler.reserve(&mut memory, bytes) {
@@ -255,7 +320,7 @@ impl Model {
         mut on_event: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Completion> {
         options.validate()?;
-        let (mut memory, size) = self.reserve_for(prompt, options.json_schema.as_deref())?;
+        let (mut memory, size) = self.reserve_for(prompt, options)?;
         let preparer = self.preparer.as_ref().map_err(Clone::clone)?;
         let mut reserve = |bytes| self.scheduler.reserve(&mut memory, bytes);
         let prepared = preparer.prepare_within(options.request(prompt)?, &mut reserve);
@@ -264,6 +329,7 @@ impl Model {
         let before = self.scheduler.runner().statistics();
         let accepted_before = self.scheduler.stats().accepted;
         let (mut prefilled, mut text, mut reasoning) = (before, String::new(), String::new());
+        let (mut calls, mut logprobs) = (Vec::new(), Vec::new());
         let (mut summary, mut cancelled, mut in_prompt) = (None, false, true);
         self.scheduler.submit(tokens, ModelTask::Generation(generation.into()));
         while summary.is_none() {
@@ -283,7 +349,25 @@ impl Model {
                         text += more;
                         Event::Text(more)
                     }
-                    _ => continue,
+                    chat::Event::Output(Output::Call(call)) => {
+                        calls.push(ToolCall::of(call));
+                        Event::ToolCall(&calls[calls.len() - 1])
+                    }
+                    &chat::Event::Token(
+                        chat::Logprob { token, ref bytes, logprob },
+                        ref likeliest,
+                    ) => {
+                        let alternatives =
+                            likeliest.iter().map(|it| (it.token, it.logprob)).collect();
+                        logprobs.push(Logprob {
+                            token,
+                            bytes: bytes.clone(),
+                            logprob,
+                            alternatives,
+                        });
+                        Event::Logprob(&logprobs[logprobs.len() - 1])
+                    }
+                    chat::Event::Begun { .. } | chat::Event::Ended(_) => continue,
                 };
                 cancelled = on_event(event).is_break();
                 in_prompt = matches!(event, Event::Prefill { .. });
@@ -294,6 +378,8 @@ impl Model {
         Ok(Completion {
             text,
             reasoning,
+            calls,
+            logprobs,
             finish: if cancelled { Finish::Cancelled } else { finish(summary.finish)? },
             prompt_tokens: summary.prompt_tokens,
             cached_tokens: summary.reuse.tokens,
@@ -312,16 +398,28 @@ fn texts(prompt: Prompt<'_>) -> impl Iterator<Item = &str> {
     let (raw, messages) = match prompt {
         Prompt::Raw(text) => (Some(text), &[][..]),
         Prompt::Chat(messages) => (None, messages),
+        Prompt::Tokens(_) => (None, &[][..]),
     };
     raw.into_iter().chain(messages.iter().flat_map(|it| [&*it.role, &*it.content]))
 }
 
 fn size_of_prompt(prompt: Prompt) -> InputSize {
-    let messages = if let Prompt::Chat(messages) = prompt { messages.len() } else { 0 };
-    InputSize {
-        text: texts(prompt).map(|text| text.len() as u64).sum(),
-        structure: messages as u64 * MESSAGE_BYTES,
+    let text = texts(prompt).map(|text| text.len() as u64).sum();
+    match prompt {
+        Prompt::Raw(_) => InputSize { text, structure: 0 },
+        Prompt::Tokens(tokens) => InputSize { text, structure: size_of_val(tokens) as u64 },
+        Prompt::Chat(messages) => {
+            let calls = messages.iter().flat_map(|it| &it.calls);
+            let count = messages.len() + calls.clone().count();
+            let own = InputSize { text, structure: count as u64 * MESSAGE_BYTES };
+            own + size_of_json(calls.flat_map(|it| [&it.name, &it.arguments]))
+        }
     }
+}
+
+fn size_of_json<'a>(texts: impl Iterator<Item = &'a String>) -> InputSize {
+    let text = texts.map(|text| text.len() as u64).sum();
+    InputSize { text, structure: PARSED_BYTES * text }
 }
 
 fn no_memory(shortage: siskin_engine::Shortage) -> Error {
@@ -329,13 +427,17 @@ fn no_memory(shortage: siskin_engine::Shortage) -> Error {
 }
 
 fn chat_of(messages: &[Message]) -> Chat {
-    let messages = messages.iter().map(|it| siskin_text::Message::new(&it.role, &it.content));
+    let messages = messages.iter().map(|it| siskin_text::Message {
+        calls: it.calls.iter().map(ToolCall::parse).collect(),
+        ..siskin_text::Message::new(&it.role, &it.content)
+    });
     Chat { messages: messages.collect(), ..Chat::default() }
 }
 
 fn finish(finish: chat::Finish) -> Result<Finish> {
     match finish {
-        chat::Finish::EndOfTurn | chat::Finish::Calls => Ok(Finish::EndOfTurn),
+        chat::Finish::EndOfTurn => Ok(Finish::EndOfTurn),
+        chat::Finish::Calls => Ok(Finish::ToolCalls),
         chat::Finish::StopString(_) => Ok(Finish::StopString),
         chat::Finish::MaxTokens => Ok(Finish::MaxTokens),
         chat::Finish::ContextFull => Ok(Finish::ContextFull),

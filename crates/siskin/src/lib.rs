@@ -23,6 +23,9 @@
 //! # Ok::<(), siskin::Error>(())
 //! ```
 //!
+//! A model can also call [tools](GenerateOptions::tools), continue [tokens](Prompt::Tokens), and
+//! give [log-probabilities](GenerateOptions::logprobs).
+//!
 //! Structs of options may gain fields, so make them with `default()` and then set what you need.
 //!
 //! # Features
@@ -61,6 +64,7 @@ mod score;
 mod serve;
 mod store;
 mod task;
+mod tools;
 mod working;
 
 #[cfg(feature = "server")]
@@ -70,7 +74,7 @@ pub use catalog::{CatalogModel, Resources};
 pub use devices::{Device, DeviceInfo, Devices};
 pub use diagnosis::{Diagnosis, GpuDiagnosis};
 pub use error::{Error, ErrorKind, Result};
-pub use generate::{Completion, Event, Finish, GenerateOptions, Message, Prompt};
+pub use generate::{Completion, Event, Finish, GenerateOptions, Logprob, Message, Prompt};
 pub use model::Model;
 pub use options::{Draft, Io, LoadOptions, Routing};
 pub use plan::{GpuPlan, Plan, PlanParts};
@@ -80,3 +84,4 @@ pub use serve::{PromptCache, ServeOptions, Server};
 #[doc(inline)]
 pub use siskin_model::decode_text;
 pub use store::{Damage, InstalledModel, PullOptions, PullProgress, PullStage, Quantize, Store};
+pub use tools::{Tool, ToolCall, ToolChoice};

@@ -7,6 +7,7 @@ mod defaults;
 mod effort;
 mod grammar;
 mod history;
+mod infill;
 mod load;
 mod needs;
 mod prompt;
@@ -26,6 +27,7 @@ pub use calls::{Dialect, parse_arguments};
 pub use chat::{Call, Chat, Message, Tool};
 pub use defaults::SamplingDefaults;
 pub use grammar::{Constraint, Demand, Format, Grammars};
+pub use infill::Infill;
 pub use load::FILES;
 pub use prompt::Opening;
 pub use reply::{Output, Reply};
@@ -48,6 +50,10 @@ pub enum Error {
         "this model's chat template has no tools that Siskin knows of. Send none, or use another model."
     )]
     NoTools,
+    #[error(
+        "this model has no tokens for filling in the middle. Send only the text before the cursor, or use a code model."
+    )]
+    NoInfill,
     #[error("the schema cannot be enforced: {0}. Correct that keyword, or leave it out.")]
     Schema(String),
     #[error(

@@ -74,6 +74,12 @@ impl Reply {
         self
     }
 
+    /// Ends the answer, as if at an empty stop string, once a later line is indented by less.
+    pub fn indented_by(mut self, min_indent: usize) -> Self {
+        self.stops.min_indent = min_indent;
+        self
+    }
+
     /// The stop string that has appeared.
     pub fn stop(&self) -> Option<&str> {
         self.stops.found.as_deref()

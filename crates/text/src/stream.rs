@@ -37,12 +37,24 @@ pub struct Stops {
     dropped: usize,
     /// The one that has appeared. Neither it nor what follows is ever returned.
     pub found: Option<String>,
+    /// A line after the first that is indented by less counts as an empty stop string.
+    pub min_indent: usize,
+    /// The indentation so far, while such a line has nothing else.
+    indent: Option<usize>,
 }
 
 impl Stops {
     pub fn new(stops: &[String]) -> Self {
         let stops = stops.iter().filter(|stop| !stop.is_empty()).cloned().collect();
-        Self { stops, held: String::new(), hidden: Vec::new(), dropped: 0, found: None }
+        Self {
+            stops,
+            held: String::new(),
+            hidden: Vec::new(),
+            dropped: 0,
+            found: None,
+            min_indent: 0,
+            indent: None,
+        }
     }
 
     pub fn push(&mut self, text: &str) -> String {
@@ -50,10 +62,11 @@ impl Stops {
             self.dropped += text.len();
             return String::new();
         }
+        let outdent = self.find_outdent(text).map(|at| (self.held.len() + at, ""));
         self.held += text;
-        let stop = self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, stop))).min();
-        if let Some((at, stop)) = stop {
-            self.found = Some(stop.clone());
+        let stops = self.stops.iter().filter_map(|stop| Some((self.held.find(stop)?, &**stop)));
+        if let Some((at, stop)) = stops.chain(outdent).min() {
+            self.found = Some(stop.into());
             let before = self.release(at);
             self.dropped = self.flush().len();
             return before;
@@ -83,6 +96,18 @@ impl Stops {
         self.release(self.held.len())
     }
 
+    /// Where the first line that is indented too little has the end of its indentation.
+    fn find_outdent(&mut self, text: &str) -> Option<usize> {
+        for (at, byte) in text.bytes().enumerate() {
+            self.indent = match (byte, self.indent) {
+                (b' ' | b'\t', indent) => indent.map(|it| it + 1),
+                (_, Some(indent)) if indent < self.min_indent => return Some(at),
+                _ => (byte == b'\n').then_some(0),
+            };
+        }
+        None
+    }
+
     fn release(&mut self, length: usize) -> String {
         let mut text: String = self.held.drain(..length).collect();
         for range in self.hidden.iter_mut().rev() {
@@ -97,6 +122,17 @@ impl Stops {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_line_that_is_indented_too_little_ends_the_text_wherever_that_is_split() {
+        let text = "a\n\t\tb\r\n   c\n d END";
+        for size in 1..=text.len() {
+            let mut stops = Stops { min_indent: 2, ..Stops::new(&["END".into()]) };
+            let parts = text.as_bytes().chunks(size).map(|it| str::from_utf8(it).unwrap());
+            assert_eq!(String::from_iter(parts.map(|it| stops.push(it))), "a\n\t\tb\r\n   c\n ");
+            assert_eq!(stops.found.as_deref(), Some(""));
+        }
+    }
 
     #[test]
     fn the_text_is_the_same_however_its_bytes_are_split() {

@@ -87,7 +87,7 @@ impl Epoch {
         File::options().append(true).create(true).open(path)?.write_all(b".")
     }
 
-    pub(crate) fn latest(&self) -> Self {
+    pub fn latest(&self) -> Self {
         Self::read(&self.path)
     }
 }

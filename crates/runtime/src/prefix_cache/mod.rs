@@ -62,7 +62,10 @@ impl PrefixCache {
 
     /// Adds a disk behind it. `identity` must change with whatever changes the keys and values.
     pub fn open(&mut self, disk: DiskSettings, identity: &[u8]) -> io::Result<()> {
-        self.model = xxhash_rust::xxh3::xxh3_128_with_seed(identity, ARITHMETIC_REVISION);
+        // A drafter adds caches of its own to the same model.
+        let caches: u64 = self.tiers.groups.iter().map(|group| group.caches.len() as u64).sum();
+        let identity = [identity, &caches.to_le_bytes()].concat();
+        self.model = xxhash_rust::xxh3::xxh3_128_with_seed(&identity, ARITHMETIC_REVISION);
         self.tiers.open(disk)
     }
 

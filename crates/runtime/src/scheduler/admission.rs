@@ -45,7 +45,8 @@ impl<T: Task> Scheduler<T> {
             let matches = request
                 .prefilled()
                 .strip_prefix(done)
-                .is_some_and(|rest| rest.starts_with(step_tokens));
+                .is_some_and(|rest| rest.starts_with(step_tokens))
+                && done.len() <= request.reusable().len();
             // Taking over a step must not tie up other slots that are free now.
             let shares_step = |other| {
                 other != index
@@ -94,7 +95,9 @@ impl<T: Task> Scheduler<T> {
             }
             self.prepare_slot(index, &tokens)?;
         }
-        self.slots[index].to_erase |= self.request(index).arrival < self.first_kept;
+        let request = self.request(index);
+        self.slots[index].to_erase |=
+            request.arrival < self.first_kept || request.task.is_private();
         self.evict_to_fit()?;
         let sequence = self.runner.sequence(index);
         let PrefixMatch { length, matched, from_disk } = if takes_over_step {

@@ -12,6 +12,7 @@ mod decode;
 mod erasure;
 mod eviction;
 mod reclaim;
+mod scoring;
 mod steps;
 
 use std::collections::VecDeque;
@@ -30,6 +31,11 @@ pub trait Task {
     /// Whether nobody waits for it any more.
     fn is_abandoned(&self) -> bool;
 
+    /// Whether nothing of it may be cached.
+    fn is_private(&self) -> bool {
+        false
+    }
+
     /// Whether a token ends a message. Later prompts tend to diverge from this one just there.
     fn ends_message(&self, token: u32) -> bool;
 
@@ -38,6 +44,17 @@ pub trait Task {
 
     /// Reports prefill progress in tokens, with the reused ones.
     fn progress(&mut self, done: usize);
+
+    /// The first position of its prompt whose logits it still wants for [`Self::score`], if any. From
+    /// there on nothing is reused, since the cache has no logits.
+    fn first_unscored(&self) -> Option<usize> {
+        None
+    }
+
+    /// Takes that position's logits, and the prompt's token that follows it.
+    fn score(&mut self, _logits: &[f32], _token: u32) {
+        unreachable!("it wants none")
+    }
 
     /// Samples the token that follows `tokens`, or ends the request. It must end it before `tokens`
     /// outgrows the context.
@@ -96,14 +113,15 @@ struct RequestState<T> {
     prefill_end: usize,
 }
 
-impl<T> RequestState<T> {
+impl<T: Task> RequestState<T> {
     fn prefilled(&self) -> &[u32] {
         &self.tokens[..self.prefill_end]
     }
 
     /// The last token runs even if it is cached, because its logits are needed.
     fn reusable(&self) -> &[u32] {
-        &self.tokens[..self.prefill_end.min(self.tokens.len() - 1)]
+        let needed = self.task.first_unscored().unwrap_or(self.tokens.len() - 1);
+        &self.tokens[..self.prefill_end.min(needed)]
     }
 }
 

@@ -174,10 +174,9 @@ impl<T: Task> Scheduler<T> {
                 request.task.progress(done);
             }
         }
-        match finished {
-            Some(prefill) => self.sample(&prefill.inputs).map(drop),
-            None => Ok(()),
-        }
+        let Some(Prefill { inputs, .. }) = finished else { return Ok(()) };
+        self.score(&inputs)?;
+        self.sample(&inputs).map(drop)
     }
 
     pub(super) fn begin(&mut self, phase: Phase, inputs: &[SlotInput]) -> Result<()> {

@@ -13,6 +13,8 @@ pub struct Served {
     pub preparer: Preparer,
     /// Whether it reasons when a request does not say. By default, as its template has it.
     pub thinking: Option<bool>,
+    /// The system prompt of a conversation that does not begin with one.
+    pub system: Option<String>,
 }
 
 pub struct LoadedModel {

@@ -151,11 +151,7 @@ impl Batch {
                 }
                 self.tally.generated_tokens += generation.end(ending).generated_tokens;
             }
-            for Running { exchange, .. } in &mut running {
-                while let Ok(event) = exchange.events.try_recv() {
-                    exchange.take(Some(event));
-                }
-            }
+            running.iter_mut().for_each(|it| it.exchange.receive_ready());
             for mut ended in running.extract_if(.., |it| it.exchange.has_ended()) {
                 let outcome = response(ended.endpoint, ended.exchange.whole());
                 self.finish(&ended.label, outcome, settings, Some(&mut ended.exchange))?;
@@ -210,10 +206,12 @@ fn start(
     let refused = |refusal| response(endpoint, Err(refusal));
     let (size, more) = protocols::expand(&body, size, served);
     reserve(more).map_err(|shortage| refused(shortage.into()))?;
-    let mut prepared = endpoint.prepare(body, served, &mut reserve).map_err(refused)?;
+    let mut prepared = endpoint.prepare(body, served, None, &mut reserve).map_err(refused)?;
     let _memory = prepared.attach_reservation(memory, size, 0).map_err(refused)?;
-    let Prepared { tokens, generation, exchange } = prepared;
-    scheduler.submit(tokens, generation);
+    let Prepared { generations, exchange, .. } = prepared;
+    for (tokens, generation) in generations {
+        scheduler.submit(tokens, generation);
+    }
     Ok(Running { label: line.label.clone(), endpoint, exchange, _memory })
 }
 

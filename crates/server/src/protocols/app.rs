@@ -1,22 +1,44 @@
-//! `/app/answer`: a chat completion's request, with the events that the web app shows.
+//! `/app/answer`: a chat completion's request, with the events that the web app and the terminal show.
 
+use serde::Deserialize;
 use serde_json::{Value, json};
 use siskin_runtime::{Finish, Prompt, Request, Served, Truncation};
 use siskin_text::Output;
 
-use super::{Endpoint, Reporter, Transcript, Update, data, openai};
+use super::{Endpoint, Reporter, Transcript, Update, chat, data, openai};
+use crate::json;
 use crate::refusal::{Refusal, Result};
+
+#[derive(Deserialize)]
+struct Fields {
+    /// Plain text to continue, in place of the messages.
+    prompt: Option<String>,
+    private: Option<bool>,
+}
+
+pub fn read(body: &Value) -> Result<(Request, Box<dyn Reporter>)> {
+    let Fields { prompt, private } = json::read(body)?;
+    let request = match prompt {
+        Some(text) => Request::new(Prompt::Raw(text)),
+        None => chat::read(body)?.0,
+    };
+    Ok((Request { is_private: private == Some(true), ..request }, Box::new(Events::default())))
+}
 
 /// Drops the messages that no longer fit, and has the page told of them.
 pub fn truncate(request: &mut Request, served: &Served) -> Result<Box<dyn Reporter>> {
-    let Prompt::Chat(chat) = &mut request.prompt else { unreachable!("it is a chat completion") };
-    let forgotten = served.preparer.fit_conversation(chat);
+    let forgotten = match &mut request.prompt {
+        Prompt::Chat(chat) => served.preparer.fit_conversation(chat),
+        _ => Ok(Truncation::default()),
+    };
     let forgotten = forgotten.map_err(|it| Refusal::unprepared(it, &Endpoint::App.names(None)))?;
-    Ok(Box::new(Events { forgotten }))
+    Ok(Box::new(Events { forgotten, context: served.preparer.context }))
 }
 
+#[derive(Default)]
 struct Events {
     forgotten: Truncation,
+    context: usize,
 }
 
 impl Reporter for Events {
@@ -24,10 +46,15 @@ impl Reporter for Events {
         let finish = match summary.finish {
             Finish::MaxTokens => "length",
             Finish::ContextFull => "context",
+            Finish::StopString(_) => "stop",
             _ => "end",
         };
-        let seconds = summary.decode_time.as_secs_f64();
-        json!({ "type": "end", "finish": finish, "tokens": summary.generated_tokens, "seconds": seconds })
+        json!({
+            "type": "end", "finish": finish, "context": self.context,
+            "tokens": summary.generated_tokens, "seconds": summary.decode_time.as_secs_f64(),
+            "prompt_tokens": summary.prompt_tokens, "cached_tokens": summary.reuse.tokens,
+            "prefill_seconds": summary.prefill_time.as_secs_f64(),
+        })
     }
 
     fn stream(&mut self, transcript: &Transcript, update: Update) -> String {

@@ -45,7 +45,7 @@ pub fn read(body: &Value) -> Result<(Request, Box<dyn Reporter>)> {
     } else {
         chat.omits_generation_prompt = body.add_generation_prompt == Some(false);
     }
-    chat.tools = body.tools.into_iter().flatten().map(|tool| tool.0.into()).collect();
+    chat.tools = body.tools.into_iter().flatten().map(Into::into).collect();
 
     let alternatives = body.top_logprobs.map_or(0, |count| count.0);
     let request = Request {
@@ -82,7 +82,7 @@ struct TurnFields {
 }
 
 #[derive(Deserialize)]
-struct ToolCall {
+pub struct ToolCall {
     id: Option<String>,
     function: Called,
 }
@@ -93,6 +93,13 @@ struct Called {
     arguments: Arguments,
 }
 
+impl From<ToolCall> for Call {
+    fn from(ToolCall { id, function }: ToolCall) -> Self {
+        let arguments = openai::read_arguments(function.arguments);
+        Self { id: id.unwrap_or_default(), name: function.name, arguments }
+    }
+}
+
 impl TryFrom<TurnFields> for Turn {
     type Error = Refusal;
 
@@ -100,16 +107,11 @@ impl TryFrom<TurnFields> for Turn {
         if fields.function_call.is_some() {
             return Err(Refusal::invalid("function_call", "is not supported. Use `tool_calls`."));
         }
-        let call = |ToolCall { id, function }| Call {
-            id: id.unwrap_or_default(),
-            name: function.name,
-            arguments: openai::read_arguments(function.arguments),
-        };
         let reasoning = fields.reasoning.as_ref().and_then(Value::as_str).map(String::from);
         let message = Message {
             name: fields.name.unwrap_or_default(),
             reasoning: fields.reasoning_content.or(reasoning).unwrap_or_default(),
-            calls: fields.tool_calls.into_iter().flatten().map(call).collect(),
+            calls: fields.tool_calls.into_iter().flatten().map(Call::from).collect(),
             call_id: fields.tool_call_id.unwrap_or_default(),
             ..fields.role.says("")
         };
@@ -124,7 +126,13 @@ impl TryFrom<TurnFields> for Turn {
 
 #[derive(Deserialize)]
 #[serde(try_from = "Value")]
-struct Tool(Function);
+pub struct Tool(Function);
+
+impl From<Tool> for siskin_text::Tool {
+    fn from(tool: Tool) -> Self {
+        tool.0.into()
+    }
+}
 
 impl TryFrom<Value> for Tool {
     type Error = Refusal;
@@ -145,12 +153,9 @@ struct Completion {
     envelope: Envelope,
 }
 
-impl Completion {
-    fn logprobs(&self, transcript: &Transcript) -> Option<Value> {
-        let sent = self.envelope.sent_tokens;
-        let logprobs = || json!({ "content": openai::logprobs(transcript, sent), "refusal": null });
-        transcript.has_logprobs.then(logprobs)
-    }
+fn logprobs(transcript: &Transcript, first: usize) -> Option<Value> {
+    let logprobs = || json!({ "content": openai::logprobs(transcript, first), "refusal": null });
+    transcript.has_logprobs.then(logprobs)
 }
 
 fn tool_call(call: &Call) -> Value {
@@ -170,8 +175,15 @@ impl Reporter for Completion {
         if !calls.is_empty() {
             message["tool_calls"] = calls.into();
         }
-        self.envelope
-            .whole(transcript, json!({ "message": message, "logprobs": self.logprobs(transcript) }))
+        json!({ "message": message, "logprobs": logprobs(transcript, 0) })
+    }
+
+    fn body(&self, transcripts: &[Transcript]) -> Value {
+        self.envelope.body(transcripts, |it| self.whole(it))
+    }
+
+    fn trailer(&self, transcripts: &[Transcript]) -> String {
+        self.envelope.trailer(transcripts)
     }
 
     fn stream(&mut self, transcript: &Transcript, update: Update) -> String {
@@ -189,8 +201,8 @@ impl Reporter for Completion {
             (Update::Ended, _) => json!({}),
             _ => return self.envelope.stream(transcript, update, None),
         };
-        let choice = json!({ "delta": delta, "logprobs": self.logprobs(transcript) });
-        self.envelope.sent_tokens = transcript.tokens.len();
+        let first = self.envelope.cursors.advance(transcript);
+        let choice = json!({ "delta": delta, "logprobs": logprobs(transcript, first) });
         self.envelope.stream(transcript, update, Some(choice))
     }
 }

@@ -1,16 +1,18 @@
 //! An answer's log-probabilities, which are kept compact and spelled out only as they are sent.
 //!
 //! As JSON values they would take a kilobyte for each alternative. So a long list is a placeholder
-//! in the text of a response, and [`Logprobs::next`] writes it in its place, a few tokens at a time.
+//! in the text of a response, and [`Logprobs::spell`] writes it in its place, a few tokens at a time.
 
 use std::cell::RefCell;
-use std::collections::VecDeque;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde_json::Value;
 use siskin_runtime::{Alternative, Logprob};
 use siskin_text::Text;
+
+use super::Transcript;
 
 /// The most tokens that are spelled out at once.
 const PIECE_TOKENS: usize = 8;
@@ -26,9 +28,7 @@ pub struct Token<'a> {
 
 impl Token<'_> {
     pub fn likeliest(&self) -> impl Iterator<Item = Logprob> {
-        let spell =
-            |it: &Alternative| Logprob { bytes: self.text.spelled(it.token), logprob: it.logprob };
-        self.alternatives.iter().map(spell)
+        self.alternatives.iter().map(|it| Logprob::new(self.text, it.token, it.logprob))
     }
 }
 
@@ -38,14 +38,35 @@ type Item = fn(&Token) -> Value;
 /// A part of a response that has yet to be sent.
 pub enum Piece {
     Text(String),
-    /// Items of a list, and whether they are its first.
-    Items(Range<usize>, Item, bool),
+    List(List),
+}
+
+/// Items of a list, without its brackets.
+pub struct List {
+    /// The index of the answer whose tokens they are.
+    pub answer: usize,
+    tokens: Range<usize>,
+    item: Item,
+    is_begun: bool,
+}
+
+/// How many of each answer's tokens a stream has sent.
+#[derive(Default)]
+pub struct Cursors(HashMap<usize, usize>);
+
+impl Cursors {
+    /// Returns the first token that has not been sent, and counts all as sent.
+    pub fn advance(&mut self, transcript: &Transcript) -> usize {
+        self.0.insert(transcript.index, transcript.tokens.len()).unwrap_or(0)
+    }
 }
 
 pub struct Logprobs {
     text: Arc<Text>,
     tokens: Vec<(Logprob, usize, Box<[Alternative]>)>,
     characters: usize,
+    /// A longer list is a placeholder.
+    inline_tokens: usize,
     /// What begins a placeholder. No client gets to see it.
     marker: String,
     /// The lists that placeholders stand for.
@@ -53,8 +74,17 @@ pub struct Logprobs {
 }
 
 impl Logprobs {
-    pub fn new(text: Arc<Text>, marker: String) -> Self {
-        Self { text, tokens: Vec::new(), characters: 0, marker, deferred: RefCell::default() }
+    /// For one of so many answers in a response.
+    pub fn new(text: Arc<Text>, marker: String, answers: usize) -> Self {
+        let inline_tokens = PIECE_TOKENS / answers;
+        Self {
+            text,
+            tokens: Vec::new(),
+            characters: 0,
+            inline_tokens,
+            marker,
+            deferred: RefCell::default(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -71,7 +101,7 @@ impl Logprobs {
     /// A list of the tokens from `first` on, or its placeholder.
     pub fn list(&self, first: usize, item: Item) -> Value {
         let range = first..self.len();
-        if range.len() <= PIECE_TOKENS {
+        if range.len() <= self.inline_tokens {
             return self.items(range, item).collect();
         }
         let mut deferred = self.deferred.borrow_mut();
@@ -79,37 +109,43 @@ impl Logprobs {
         format!("{}{}", self.marker, deferred.len() - 1).into()
     }
 
-    /// Cuts JSON at its placeholders.
-    pub fn cut(&self, json: String) -> Vec<Piece> {
+    /// Cuts pieces of JSON at the placeholders of this answer, which has that index.
+    pub fn cut(&self, whole: Vec<Piece>, answer: usize) -> Vec<Piece> {
         let deferred = self.deferred.take();
         if deferred.is_empty() {
-            return vec![Piece::Text(json)];
+            return whole;
         }
-        let (mut pieces, mut rest, marker) = (Vec::new(), &*json, format!("\"{}", self.marker));
-        while let Some((before, after)) = rest.split_once(&marker)
-            && let Some((index, after)) = after.split_once('"')
-            && let Some((range, item)) = index.parse().ok().and_then(|at: usize| deferred.get(at))
-        {
-            let items = Piece::Items(range.clone(), *item, true);
-            pieces.extend([Piece::Text(format!("{before}[")), items, Piece::Text("]".into())]);
-            rest = after;
+        let (mut pieces, marker) = (Vec::new(), format!("\"{}", self.marker));
+        for piece in whole {
+            let mut rest = match &piece {
+                Piece::Text(json) if json.contains(&marker) => json.as_str(),
+                _ => {
+                    pieces.push(piece);
+                    continue;
+                }
+            };
+            while let Some((before, after)) = rest.split_once(&marker)
+                && let Some((index, after)) = after.split_once('"')
+                && let Some((range, item)) =
+                    index.parse().ok().and_then(|at: usize| deferred.get(at))
+            {
+                let list = List { answer, tokens: range.clone(), item: *item, is_begun: false };
+                let [open, close] = [format!("{before}["), "]".into()].map(Piece::Text);
+                pieces.extend([open, Piece::List(list), close]);
+                rest = after;
+            }
+            pieces.push(Piece::Text(rest.into()));
         }
-        pieces.push(Piece::Text(rest.into()));
         pieces
     }
 
-    /// Takes the next text off the front of `pieces`.
-    pub fn next(&self, pieces: &mut VecDeque<Piece>) -> Option<String> {
-        let (range, item, is_first) = match pieces.pop_front()? {
-            Piece::Text(text) => return Some(text),
-            Piece::Items(range, item, is_first) => (range, item, is_first),
-        };
-        let end = range.end.min(range.start + PIECE_TOKENS);
-        if end < range.end {
-            pieces.push_front(Piece::Items(end..range.end, item, false));
-        }
-        let items = Vec::from_iter(self.items(range.start..end, item).map(|it| it.to_string()));
-        Some(if is_first { "" } else { "," }.to_string() + &items.join(","))
+    /// The text of a list's first items, and the others.
+    pub fn spell(&self, list: List) -> (String, Option<List>) {
+        let Range { start, end } = list.tokens;
+        let middle = end.min(start + PIECE_TOKENS);
+        let items = Vec::from_iter(self.items(start..middle, list.item).map(|it| it.to_string()));
+        let text = if list.is_begun { "," } else { "" }.to_string() + &items.join(",");
+        (text, (middle < end).then_some(List { tokens: middle..end, is_begun: true, ..list }))
     }
 
     fn items(&self, range: Range<usize>, item: Item) -> impl Iterator<Item = Value> {

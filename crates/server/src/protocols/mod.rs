@@ -2,21 +2,33 @@
 
 mod app;
 mod chat;
+mod choices;
 mod completions;
+mod exchange;
 mod fields;
+mod infill;
 mod logprobs;
 mod messages;
+mod ollama;
 mod openai;
 mod responses;
 pub mod tokens;
 mod transcript;
 
+use std::sync::Arc;
+
 use serde::Deserialize;
 use serde_json::Value;
 use siskin_engine::Reservation;
-use siskin_runtime::{Generation, InputSize, Prompt, Request, Reserve, Served, SharedReservation};
+use siskin_runtime::{
+    Generation, InputSize, Prompt, Request, Reserve, Served, SharedReservation, share_reservation,
+};
+use siskin_text::Message;
 
-pub use self::transcript::Exchange;
+use self::choices::Choices;
+pub use self::exchange::Exchange;
+use self::responses::Recalled;
+pub use self::responses::ResponseStore;
 use self::transcript::{Reporter, Transcript, Update};
 use crate::json;
 use crate::refusal::{Names, Refusal, Result};
@@ -27,30 +39,43 @@ pub enum Endpoint {
     Completions,
     Responses,
     Messages,
+    OllamaChat,
+    OllamaGenerate,
+    Infill,
     /// The web app's own.
     App,
 }
 
+/// A body, as its protocol understands it.
+struct Reading {
+    request: Request,
+    choices: Choices,
+    reporter: Box<dyn Reporter>,
+    names: Names,
+}
+
 /// A request that can be submitted.
 pub struct Prepared {
-    pub tokens: Vec<u32>,
-    pub generation: Generation,
+    /// One for each answer, with its prompt. A request that only loads a model has none.
+    pub generations: Vec<(Vec<u32>, Generation)>,
     pub exchange: Exchange,
+    /// Of each answer's input, if there are several.
+    sizes: Vec<InputSize>,
+    /// What the request's references have added to its size.
+    recalled: InputSize,
 }
 
 impl Prepared {
-    /// As [`Generation::attach_reservation`].
+    /// As [`share_reservation`], for a body of this size.
     pub fn attach_reservation(
         &mut self,
         memory: Reservation,
         size: InputSize,
         other_bytes: u64,
     ) -> Result<SharedReservation> {
-        Ok(self.generation.attach_reservation(
-            memory,
-            size,
-            other_bytes + self.exchange.echo_bytes(),
-        )?)
+        let sizes = self.sizes.iter().copied().chain([size + self.recalled]);
+        let generations = self.generations.iter_mut().map(|(_, it)| it).zip(sizes);
+        Ok(share_reservation(generations, memory, other_bytes + self.exchange.echo_bytes())?)
     }
 }
 
@@ -80,7 +105,15 @@ pub fn expand(body: &Value, size: InputSize, served: &Served) -> (InputSize, u64
 
 impl Endpoint {
     /// The public ones.
-    pub const ALL: [Self; 4] = [Self::Chat, Self::Completions, Self::Responses, Self::Messages];
+    pub const ALL: [Self; 7] = [
+        Self::Chat,
+        Self::Completions,
+        Self::Responses,
+        Self::Messages,
+        Self::OllamaChat,
+        Self::OllamaGenerate,
+        Self::Infill,
+    ];
 
     pub fn path(self) -> &'static str {
         match self {
@@ -88,49 +121,133 @@ impl Endpoint {
             Self::Completions => "/v1/completions",
             Self::Responses => "/v1/responses",
             Self::Messages => "/v1/messages",
+            Self::OllamaChat => "/api/chat",
+            Self::OllamaGenerate => "/api/generate",
+            Self::Infill => "/infill",
             Self::App => "/app/answer",
         }
     }
 
-    /// The caller has reserved what that takes, but for a large grammar.
-    pub fn prepare(self, body: Value, served: &Served, reserve: Reserve) -> Result<Prepared> {
+    pub fn is_ollamas(self) -> bool {
+        matches!(self, Self::OllamaChat | Self::OllamaGenerate)
+    }
+
+    /// The content type of its streams.
+    pub fn stream_type(self) -> &'static str {
+        if self.is_ollamas() { "application/x-ndjson" } else { "text/event-stream" }
+    }
+
+    /// The reply to a body that only asks for its model to be unloaded, which needs no model.
+    #[expect(dead_code)]
+    pub fn unloading(self, body: &[u8]) -> Option<Value> {
+        /// Such a body is short, and nothing has been reserved for parsing a long one.
+        const MAX_BYTES: usize = 1 << 10;
+        let body = (body.len() <= MAX_BYTES).then(|| json::parse(body).ok())??;
+        let loading = ollama::Loading::read(self, &body).filter(|it| it.unloads)?;
+        Some(loading.reply(body["model"].as_str().unwrap_or_default()))
+    }
+
+    /// The caller has reserved what that takes, but for a large grammar, further answers, and what
+    /// the request has from the store.
+    pub fn prepare(
+        self,
+        mut body: Value,
+        served: &Served,
+        store: Option<&Arc<ResponseStore>>,
+        reserve: Reserve,
+    ) -> Result<Prepared> {
         #[derive(Deserialize)]
         struct Delivery {
             stream: Option<bool>,
         }
-        let streams = json::read::<Delivery>(&body)?.stream == Some(true);
-        let (request, reporter, names) = self.read(body, served)?;
-        let transcript = Transcript::new(served, request.logprobs.is_some());
-        let prepared = served.preparer.prepare_within(request, reserve);
-        let (tokens, generation, events) =
-            prepared.map_err(|error| Refusal::unprepared(error, &names))?;
-        let exchange = Exchange::new(transcript, reporter, events, streams);
-        Ok(Prepared { tokens, generation, exchange })
+        let streams = json::read::<Delivery>(&body)?.stream.unwrap_or(self.is_ollamas());
+        let (mut generations, mut events, mut sizes) = (Vec::new(), Vec::new(), Vec::new());
+        if let Some(loading) = ollama::Loading::read(self, &body) {
+            let transcripts = Transcript::all(served, false, 1, 1);
+            let exchange = Exchange::new(transcripts, Box::new(loading), events, streams);
+            return Ok(Prepared { generations, exchange, sizes, recalled: InputSize::default() });
+        }
+        let recalled = match self {
+            Self::Responses => responses::recall(&mut body, store, served, reserve)?,
+            _ => Recalled::default(),
+        };
+        let recalled_size = recalled.size;
+        let Reading { request, choices, reporter, names } = self.read(body, served, recalled)?;
+        let (has_logprobs, count, per_prompt) =
+            (request.logprobs.is_some(), choices.count(), choices.per_prompt);
+
+        // What compiling one answer's grammar takes is free again for the next.
+        let mut scratch = 0;
+        for (request, size) in choices.requests(request) {
+            let mut wanted = 0;
+            let mut reserve_scratch = |bytes| {
+                wanted += bytes;
+                reserve(wanted - scratch.min(wanted)).map(|()| scratch = wanted.max(scratch))
+            };
+            let prepared = served.preparer.prepare_within(request, &mut reserve_scratch);
+            let (tokens, generation, own_events) =
+                prepared.map_err(|error| Refusal::unprepared(error, &names))?;
+            if let Some(size) = size {
+                // With those that remain, a shortage tells whether trying again could help.
+                let (bytes, remaining) = (generation.expected_bytes(size), count - sizes.len());
+                reserve(bytes).or_else(|_| reserve(bytes * remaining as u64))?;
+                sizes.push(size);
+            }
+            generations.push((tokens, generation));
+            events.push(own_events);
+        }
+        let transcripts = Transcript::all(served, has_logprobs, count, per_prompt);
+        let exchange = Exchange::new(transcripts, reporter, events, streams);
+        Ok(Prepared { generations, exchange, sizes, recalled: recalled_size })
     }
 
-    fn read(self, body: Value, served: &Served) -> Result<(Request, Box<dyn Reporter>, Names)> {
+    fn read(self, body: Value, served: &Served, recalled: Recalled) -> Result<Reading> {
         fields::refuse_unsupported(&body, self)?;
+        let mut more_prompts = Vec::new();
         let (mut request, mut reporter) = match self {
-            Self::Chat | Self::App => chat::read(&body),
-            Self::Completions => completions::read(&body),
-            Self::Responses => responses::read(&body),
+            Self::Chat => chat::read(&body),
+            Self::App => app::read(&body),
+            Self::Completions => completions::read(&body, &mut more_prompts),
+            Self::Responses => responses::read(&body, recalled),
             Self::Messages => messages::read(&body),
+            Self::OllamaChat => ollama::read_chat(&body),
+            Self::OllamaGenerate => ollama::read_generate(&body),
+            Self::Infill => infill::read(&body, served),
         }?;
-        if let Prompt::Chat(chat) = &mut request.prompt {
-            chat.thinking = served.thinking.or((self == Self::Messages).then_some(false));
+        match &mut request.prompt {
+            Prompt::Chat(chat) => {
+                chat.thinking = served.thinking.or((self == Self::Messages).then_some(false));
+                // Ollama's `context` has it already.
+                let has_system = chat.messages.first().is_none_or(Message::is_system)
+                    || !request.earlier_tokens.is_empty();
+                if let Some(system) = served.system.as_ref().filter(|_| !has_system) {
+                    chat.messages.insert(0, Message::new("system", system));
+                }
+            }
+            Prompt::Infill(_) if !served.preparer.text.can_infill() => {
+                let field = if self == Self::Infill { "input_suffix" } else { "suffix" };
+                let names = Names { prompt: field, format: field };
+                return Err(Refusal::unprepared(siskin_text::Error::NoInfill.into(), &names));
+            }
+            _ => {}
         }
-        let format = fields::apply(&body, &mut request)?;
+        let format = match self.is_ollamas() {
+            true => ollama::apply(&body, &mut request, served),
+            false => fields::apply(&body, &mut request),
+        }?;
         if self == Self::App {
             reporter = app::truncate(&mut request, served)?;
         }
-        Ok((request, reporter, self.names(format)))
+        let choices = Choices::read(body, more_prompts, served)?;
+        Ok(Reading { request, choices, reporter, names: self.names(format) })
     }
 
     fn names(self, format: Option<&'static str>) -> Names {
         let prompt = match self {
-            Self::Chat | Self::App | Self::Messages => "messages",
-            Self::Completions => "prompt",
+            Self::Chat | Self::App | Self::Messages | Self::OllamaChat => "messages",
+            Self::Completions | Self::OllamaGenerate => "prompt",
             Self::Responses => "input",
+            Self::Infill => "input_prefix",
         };
         Names { prompt, format: format.unwrap_or("tools") }
     }
@@ -138,10 +255,21 @@ impl Endpoint {
 
 /// An error's body, in the form of the protocol that this path belongs to.
 pub fn error(path: &str, refusal: &Refusal) -> Value {
-    match path.starts_with(Endpoint::Messages.path()) {
-        true => messages::error(refusal),
-        false => openai::error(refusal),
+    if path.starts_with(Endpoint::Messages.path()) {
+        messages::error(refusal)
+    } else if path.starts_with(ollama::PREFIX) {
+        ollama::error(refusal)
+    } else {
+        openai::error(refusal)
     }
+}
+
+/// An object with another's fields too.
+fn with(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
+        fields.extend(more);
+    }
+    object
 }
 
 /// An event without a name.

@@ -5,11 +5,12 @@ use std::collections::HashSet;
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use siskin_runtime::{Finish, Logprob, Summary, ToolChoice};
+use siskin_runtime::{Finish, Logprob, ToolChoice};
 use siskin_text::{Call, Tool, parse_arguments};
 
 use super::fields::tools;
 use super::fields::values::TextOr;
+use super::logprobs::Cursors;
 use super::{Transcript, Update, data};
 use crate::refusal::{Refusal, Result};
 
@@ -121,7 +122,7 @@ pub fn arguments(call: &Call) -> String {
 /// Of the answer's tokens from `first` on.
 pub fn logprobs(transcript: &Transcript, first: usize) -> Value {
     transcript.tokens.list(first, |token| {
-        let one = |Logprob { bytes, logprob }: &Logprob| {
+        let one = |Logprob { bytes, logprob, .. }: &Logprob| {
             json!({ "token": String::from_utf8_lossy(bytes), "logprob": logprob, "bytes": bytes })
         };
         let mut json = one(token.chosen);
@@ -130,13 +131,12 @@ pub fn logprobs(transcript: &Transcript, first: usize) -> Value {
     })
 }
 
-/// The body and the chunks of a chat completion or a text completion, around their one choice.
+/// The body and the chunks of a chat completion or a text completion, around their choices.
 pub struct Envelope {
     /// The id's prefix, and the `object` of the body and of a chunk.
     names: [&'static str; 3],
     streams_usage: bool,
-    /// The tokens whose log-probabilities have been sent.
-    pub sent_tokens: usize,
+    pub cursors: Cursors,
 }
 
 #[derive(Deserialize)]
@@ -147,33 +147,34 @@ pub struct StreamOptions {
 impl Envelope {
     pub fn new(options: Option<StreamOptions>, names: [&'static str; 3]) -> Self {
         let streams_usage = options.and_then(|options| options.include_usage) == Some(true);
-        Self { names, streams_usage, sent_tokens: 0 }
+        Self { names, streams_usage, cursors: Cursors::default() }
     }
 
-    pub fn whole(&self, transcript: &Transcript, choice: Value) -> Value {
-        let mut whole =
-            self.around(transcript, self.names[1], vec![finished(choice, Some(transcript))]);
-        whole["usage"] = usage(&transcript.summary);
-        whole
+    pub fn body(&self, transcripts: &[Transcript], choice: impl Fn(&Transcript) -> Value) -> Value {
+        let choices = transcripts.iter().map(|it| indexed(choice(it), it, true)).collect();
+        let mut body = self.around(&transcripts[0], self.names[1], choices);
+        body["usage"] = usage(transcripts);
+        body
     }
 
     /// `choice` is what the update adds, if anything.
     pub fn stream(&self, transcript: &Transcript, update: Update, choice: Option<Value>) -> String {
-        let ended = matches!(update, Update::Ended).then_some(transcript);
-        let chunk = choice
-            .map(|it| data(&self.around(transcript, self.names[2], vec![finished(it, ended)])));
-        let mut frames = chunk.unwrap_or_default();
-        match update {
-            Update::Idle => frames += ": keep-alive\n\n",
-            Update::Failed(refusal) => frames += &data(&error(refusal)),
-            Update::Ended if self.streams_usage => {
-                let mut chunk = self.around(transcript, self.names[2], Vec::new());
-                chunk["usage"] = usage(&transcript.summary);
-                frames += &data(&chunk);
+        match (update, choice) {
+            (_, Some(choice)) => {
+                let choice = indexed(choice, transcript, matches!(update, Update::Ended));
+                data(&self.around(transcript, self.names[2], vec![choice]))
             }
-            _ => {}
+            (Update::Idle, _) => ": keep-alive\n\n".into(),
+            (Update::Failed(refusal), _) => data(&error(refusal)),
+            _ => String::new(),
         }
-        frames + if ended.is_some() { "data: [DONE]\n\n" } else { "" }
+    }
+
+    pub fn trailer(&self, transcripts: &[Transcript]) -> String {
+        let mut chunk = self.around(&transcripts[0], self.names[2], Vec::new());
+        chunk["usage"] = usage(transcripts);
+        let usage = if self.streams_usage { data(&chunk) } else { String::new() };
+        usage + "data: [DONE]\n\n"
     }
 
     fn around(
@@ -187,22 +188,29 @@ impl Envelope {
     }
 }
 
-fn finished(mut choice: Value, ended: Option<&Transcript>) -> Value {
-    let reason = ended.map(|transcript| match transcript.summary.finish {
+fn indexed(mut choice: Value, transcript: &Transcript, has_ended: bool) -> Value {
+    let reason = has_ended.then(|| match transcript.summary.finish {
         Finish::Calls => "tool_calls",
         _ if transcript.was_cut() => "length",
         _ => "stop",
     });
-    (choice["index"], choice["finish_reason"]) = (0.into(), reason.into());
+    (choice["index"], choice["finish_reason"]) = (transcript.index.into(), reason.into());
     choice
 }
 
-fn usage(summary: &Summary) -> Value {
+/// A prompt counts once, however many answers it has.
+fn usage(transcripts: &[Transcript]) -> Value {
+    let answers = || transcripts.iter().map(|it| &it.summary);
+    let prompts = || transcripts.iter().filter(|it| !it.repeats_prompt).map(|it| &it.summary);
+    let prompt: usize = prompts().map(|it| it.prompt_tokens).sum();
+    let generated: usize = answers().map(|it| it.generated_tokens).sum();
+    let cached: usize = prompts().map(|it| it.reuse.tokens).sum();
+    let reasoning: usize = answers().map(|it| it.reasoning_tokens).sum();
     json!({
-        "prompt_tokens": summary.prompt_tokens,
-        "completion_tokens": summary.generated_tokens,
-        "total_tokens": summary.prompt_tokens + summary.generated_tokens,
-        "prompt_tokens_details": { "cached_tokens": summary.reuse.tokens },
-        "completion_tokens_details": { "reasoning_tokens": summary.reasoning_tokens },
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": { "cached_tokens": cached },
+        "completion_tokens_details": { "reasoning_tokens": reasoning },
     })
 }

@@ -5,8 +5,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use siskin_runtime::{InputSize, Prompt, Served};
 
-use super::Endpoint;
 use super::fields::values::Count;
+use super::responses::Recalled;
+use super::{Endpoint, Reading};
 use crate::json;
 use crate::refusal::{Names, Refusal, Result};
 
@@ -20,7 +21,7 @@ pub fn tokenizing_bytes(size: InputSize) -> u64 {
 
 /// The prompt of a body, as the model would get it.
 fn prompt(endpoint: Endpoint, body: Value, served: &Served) -> Result<(Prompt, Names)> {
-    let (mut request, _, names) = endpoint.read(body, served)?;
+    let Reading { mut request, names, .. } = endpoint.read(body, served, Recalled::default())?;
     let completed = served.preparer.complete_prompt(&mut request);
     completed.map_err(|error| Refusal::unprepared(error, &names))?;
     Ok((request.prompt, names))

@@ -1,19 +1,27 @@
-//! Gathers an answer's events into blocks, and has a protocol report them.
+//! An answer as blocks, and what a protocol makes of them.
 
-use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use siskin_runtime::{Event, Events, Finish, Served, Summary};
+use siskin_runtime::{Finish, Served, Summary};
 use siskin_text::{Call, Output};
 
-use super::logprobs::{Logprobs, Piece};
-use crate::refusal::{Refusal, Result};
+use super::logprobs::Logprobs;
+use crate::refusal::Refusal;
 
 /// An answer so far.
 pub struct Transcript {
+    /// Its request's.
     pub id: String,
+    /// Among its request's answers.
+    pub index: usize,
+    /// Whether the answer before it has the same prompt.
+    pub repeats_prompt: bool,
     /// In seconds since 1970.
     pub created: i64,
+    /// When it was submitted, and how long that was after its request came.
+    pub start: Instant,
+    pub load_time: Duration,
     pub model: String,
     /// Neighbouring texts of one kind are joined.
     pub blocks: Vec<Output>,
@@ -25,16 +33,23 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    pub fn new(served: &Served, has_logprobs: bool) -> Self {
-        Self {
-            id: random_id(),
-            created: jiff::Timestamp::now().as_second(),
+    /// For a request with `count` answers, of which `per_prompt` in a row have one prompt.
+    pub fn all(served: &Served, has_logprobs: bool, count: usize, per_prompt: usize) -> Vec<Self> {
+        let (id, created) = (random_id(), jiff::Timestamp::now().as_second());
+        let one = |index| Self {
+            id: id.clone(),
+            index,
+            repeats_prompt: index % per_prompt > 0,
+            created,
+            start: Instant::now(),
+            load_time: Duration::ZERO,
             model: served.name.clone(),
             blocks: Vec::new(),
             has_logprobs,
-            tokens: Logprobs::new(served.preparer.text.clone(), random_id()),
+            tokens: Logprobs::new(served.preparer.text.clone(), random_id(), count),
             summary: Summary::default(),
-        }
+        };
+        (0..count).map(one).collect()
     }
 
     /// All the answer's text, and all its reasoning.
@@ -76,13 +91,27 @@ pub enum Update<'a> {
 }
 
 pub trait Reporter: Send {
-    /// The body for a finished answer that is not streamed.
+    /// A finished answer that is not streamed.
     fn whole(&self, transcript: &Transcript) -> Value;
 
-    /// Server-sent events.
+    /// The body around those, for a protocol that can have several.
+    fn body(&self, transcripts: &[Transcript]) -> Value {
+        self.whole(&transcripts[0])
+    }
+
+    /// What an update adds to a stream.
     fn stream(&mut self, transcript: &Transcript, update: Update) -> String;
 
-    /// The same for the progress of a prompt, for which the public protocols have no event.
+    /// What follows the last answer in a stream.
+    fn trailer(&self, _transcripts: &[Transcript]) -> String {
+        String::new()
+    }
+
+    /// Stores an answer for later requests, before its client learns that it has ended. Only the
+    /// first call counts.
+    fn keep(&mut self, _transcript: &Transcript) {}
+
+    /// What the progress of a prompt adds to a stream, for which public protocols have no event.
     fn prefill(&self, _done: usize, _total: usize) -> String {
         String::new()
     }
@@ -93,130 +122,6 @@ pub trait Reporter: Send {
     }
 }
 
-/// The receiving end of a request. Dropping it abandons the request.
-pub struct Exchange {
-    pub events: Events,
-    pub streams: bool,
-    reporter: Box<dyn Reporter>,
-    transcript: Transcript,
-    /// What has not been sent.
-    pieces: VecDeque<Piece>,
-    ending: Option<Result<()>>,
-}
-
-impl Exchange {
-    pub fn new(
-        transcript: Transcript,
-        reporter: Box<dyn Reporter>,
-        events: Events,
-        streams: bool,
-    ) -> Self {
-        Self { events, streams, reporter, transcript, pieces: VecDeque::new(), ending: None }
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.ending.is_some()
-    }
-
-    /// Takes the next of [`Self::events`], or none if the engine has gone.
-    pub fn take(&mut self, event: Option<Event>) {
-        match event.unwrap_or(Event::Ended(Summary::default())) {
-            Event::Begun { prompt_tokens, cached_tokens } => {
-                let summary = &mut self.transcript.summary;
-                (summary.prompt_tokens, summary.reuse.tokens) = (prompt_tokens, cached_tokens);
-                self.send(Update::Begun);
-            }
-            Event::Prefill { done, total } if self.streams => {
-                self.queue(self.reporter.prefill(done, total));
-            }
-            Event::Prefill { .. } => {}
-            Event::Token(token, likeliest) => self.transcript.tokens.push(token, likeliest),
-            Event::Output(output) => self.add(output),
-            Event::Ended(summary) => {
-                let refusal = Refusal::unfinished(&summary.finish);
-                self.transcript.summary = summary;
-                if refusal.is_none() {
-                    self.close_text();
-                }
-                self.send(refusal.as_ref().map_or(Update::Ended, Update::Failed));
-                self.ending = Some(refusal.map_or(Ok(()), Err));
-            }
-        }
-    }
-
-    pub fn idle(&mut self) {
-        self.send(Update::Idle);
-    }
-
-    /// Adds text to what is to be sent.
-    pub fn queue(&mut self, text: String) {
-        if !text.is_empty() {
-            self.pieces.extend(self.transcript.tokens.cut(text));
-        }
-    }
-
-    /// The next of what is to be sent.
-    pub fn next_piece(&mut self) -> Option<String> {
-        self.transcript.tokens.next(&mut self.pieces)
-    }
-
-    pub fn put_back(&mut self, piece: String) {
-        self.pieces.push_front(Piece::Text(piece));
-    }
-
-    pub fn has_pieces(&self) -> bool {
-        !self.pieces.is_empty()
-    }
-
-    pub fn echo_bytes(&self) -> u64 {
-        self.reporter.echo_bytes()
-    }
-
-    /// It may have placeholders, so its text must go through [`Self::queue`].
-    pub fn whole(&self) -> Result<Value> {
-        self.ending
-            .clone()
-            .expect("the answer has ended")
-            .map(|()| self.reporter.whole(&self.transcript))
-    }
-
-    fn add(&mut self, output: Output) {
-        let (block, text) = match output {
-            Output::Answer(text) => (Output::Answer(String::new()), Some(text)),
-            Output::Reasoning(text) => (Output::Reasoning(String::new()), Some(text)),
-            Output::Call(call) => (Output::Call(Call { id: random_id(), ..call }), None),
-        };
-        let kind = std::mem::discriminant;
-        if text.is_none() || self.transcript.blocks.last().map(kind) != Some(kind(&block)) {
-            self.close_text();
-            self.transcript.blocks.push(block);
-            self.send(Update::Opened);
-        }
-        match (self.transcript.blocks.last_mut(), text) {
-            // Reasoning that is hidden leaves an empty block.
-            (_, Some(text)) if text.is_empty() => {}
-            (Some(Output::Answer(all) | Output::Reasoning(all)), Some(text)) => {
-                *all += &text;
-                self.send(Update::Grew(&text));
-            }
-            _ => self.send(Update::Closed),
-        }
-    }
-
-    fn close_text(&mut self) {
-        if let Some(Output::Answer(_) | Output::Reasoning(_)) = self.transcript.blocks.last() {
-            self.send(Update::Closed);
-        }
-    }
-
-    fn send(&mut self, update: Update) {
-        if self.streams {
-            let frames = self.reporter.stream(&self.transcript, update);
-            self.queue(frames);
-        }
-    }
-}
-
-fn random_id() -> String {
+pub fn random_id() -> String {
     std::iter::repeat_with(fastrand::alphanumeric).take(24).collect()
 }

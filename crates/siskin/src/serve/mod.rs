@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use siskin_runtime::Epoch;
 use siskin_server::app::{Launcher, Secret};
 use siskin_server::{Access, Settings, log_lines_to};
 
@@ -180,6 +181,8 @@ impl Server {
         running: Option<Running>,
         greeting: &str,
     ) -> Result<()> {
+        let store = self.options.store.as_ref();
+        let epoch = store.map_or_else(Epoch::default, |store| Epoch::read(&store.epoch()));
         let ServeOptions {
             host: name, api_key: key, allowed_hosts, allowed_origins: origins, ..
         } = self.options;
@@ -195,6 +198,7 @@ impl Server {
             access,
             keep_alive: KEEP_ALIVE,
             idle_timeout: IDLE_TIMEOUT,
+            epoch,
             app: app.as_ref().map(|app| siskin_server::app::routes(app.store.home(), app.clone())),
         };
         let stopping = loader.clone();

@@ -60,7 +60,7 @@ pub fn load_shared(
                 .advise("Use --prompt-cache memory.", "Use `PromptCache::Memory`.")
         })?;
     }
-    let served = Served { name: name_of(path), preparer: preparer?, thinking: None };
+    let served = Served { name: name_of(path), preparer: preparer?, thinking: None, system: None };
     let guard = CacheGuard { files: files.stamps.clone(), epoch };
     Ok(Shared {
         scheduler: scheduler.with_cache(prefix_cache).with_guard(guard),

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 use siskin::{
     Completion, Device, Draft, Event, Finish, GenerateOptions, LoadOptions, Message, Model, Prompt,
-    Routing,
+    Routing, Tool, ToolCall, ToolChoice,
 };
 
 use crate::support::{FAMILIES, Reference, Siskin, copy_of, edit_json, fixture, load, text};
@@ -221,4 +221,59 @@ fn warming_fills_the_cache_so_that_an_answer_reads_nothing() {
     let [warm, cold] = [&mut model, &mut cold]
         .map(|model| generate(model, Prompt::Raw("Other words"), &options()).read_bytes);
     assert!(warm == 0 && cold > 0, "{warm}, {cold}");
+}
+
+#[test]
+fn tokens_are_continued_as_their_text_is_with_the_logprobs_that_scoring_gives() {
+    let (mut model, mut options) = (load(fixture("granite/hf"), Device::Cpu), options());
+    options.logprobs = Some(2);
+    let mut tokens = model.tokenize("Where do siskins nest?").unwrap();
+    let of_text = generate(&mut model, Prompt::Raw("Where do siskins nest?"), &options);
+    let Completion { text, logprobs, .. } = generate(&mut model, Prompt::Tokens(&tokens), &options);
+    assert!(text == of_text.text && logprobs == of_text.logprobs && logprobs.len() > 5);
+
+    let first = tokens.len() - 1;
+    tokens.extend(logprobs.iter().map(|it| it.token));
+    let score = model.score(&tokens, None).unwrap();
+    assert_eq!(Vec::from_iter(logprobs.iter().map(|it| it.logprob)), score.logprobs[first..]);
+    assert_eq!(Vec::from_iter(logprobs.iter().map(|it| it.alternatives[0].0)), score.top[first..]);
+}
+
+#[test]
+fn tools_and_tokens_that_cannot_be_used_are_refused_by_name() {
+    let (mut model, chat) = (load(fixture("granite/hf"), Device::Cpu), chat());
+    let mut refuses = |prompt, change: fn(&mut GenerateOptions), words: &str| {
+        let mut options = options();
+        change(&mut options);
+        let error = model.generate(prompt, &options, |_| Continue(())).unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    };
+    refuses(Prompt::Tokens(&[9999]), |_| {}, "9999");
+    refuses(Prompt::Tokens(&[]), |_| {}, "empty");
+    refuses(Prompt::Raw("a"), |it| it.tools.push(Tool::new("f", "", "{}")), "Prompt::Chat");
+    refuses(Prompt::Chat(&chat), |it| it.tools.push(Tool::new("f", "", "[")), "Tool::parameters");
+    refuses(Prompt::Chat(&chat), |it| it.tool_choice = ToolChoice::Required, "tool_choice");
+    refuses(Prompt::Chat(&chat), |it| it.logprobs = Some(21), "logprobs");
+}
+
+#[test]
+#[ignore = "needs trained models"]
+fn granite_calls_a_tool_and_answers_with_its_result() {
+    let mut model = load(crate::real::installed("granite"), Device::Cpu);
+    let parameters = json!({ "type": "object", "properties": { "city": { "type": "string" } }, "required": ["city"] });
+    let mut options = GenerateOptions::default();
+    (options.temperature, options.max_tokens) = (Some(0.0), Some(60));
+    options.tools.push(Tool::new(
+        "get_weather",
+        "Get the current weather in a city.",
+        parameters.to_string(),
+    ));
+    let mut chat = vec![Message::new("user", "What is the weather in Boston right now?")];
+    let first = generate(&mut model, Prompt::Chat(&chat), &options);
+    assert_eq!(first.calls, [ToolCall::new("get_weather", r#"{"city":"Boston"}"#)]);
+    assert_eq!(first.finish, Finish::ToolCalls);
+
+    chat.extend([first.message(), Message::new("tool", r#"{"celsius": 17}"#)]);
+    let second = generate(&mut model, Prompt::Chat(&chat), &options);
+    assert!(second.text.contains("17") && second.calls.is_empty(), "{second:?}");
 }

@@ -2,6 +2,7 @@
 //! logits must be those of a cold run.
 
 mod erasure;
+mod scoring;
 
 use std::cell::RefCell;
 use std::fs;
@@ -27,6 +28,10 @@ struct Seen {
     reuse: Option<Reuse>,
     progress: Vec<usize>,
     logits: Vec<Vec<f32>>,
+    /// The logits of its prompt's own tokens, and how many of them it wants.
+    scores: Vec<Vec<f32>>,
+    wanted_scores: usize,
+    is_private: bool,
     hung_up: bool,
     ending: Option<Ending>,
 }
@@ -42,6 +47,9 @@ impl Task for Probe {
     fn is_abandoned(&self) -> bool {
         self.seen.borrow().hung_up
     }
+    fn is_private(&self) -> bool {
+        self.seen.borrow().is_private
+    }
     fn ends_message(&self, token: u32) -> bool {
         token == END_OF_MESSAGE
     }
@@ -50,6 +58,13 @@ impl Task for Probe {
     }
     fn progress(&mut self, done: usize) {
         self.seen.borrow_mut().progress.push(done);
+    }
+    fn first_unscored(&self) -> Option<usize> {
+        let seen = self.seen.borrow();
+        Some(seen.scores.len()).filter(|&scored| scored < seen.wanted_scores)
+    }
+    fn score(&mut self, logits: &[f32], _: u32) {
+        self.seen.borrow_mut().scores.push(logits.to_vec());
     }
     fn next(&mut self, logits: &mut [f32], _: &[u32]) -> Option<u32> {
         let seen = &mut self.seen.borrow_mut().logits;

@@ -1,5 +1,5 @@
-//! The fields that protocols share. Every route takes each spelling of them, whether its own
-//! protocol defines that one or not. A null counts as absent.
+//! The fields that protocols share. Every route but Ollama's takes each spelling of them, whether its
+//! own protocol defines that one or not. A null counts as absent.
 
 pub mod content;
 mod format;
@@ -13,6 +13,7 @@ use serde_json::Value;
 use siskin_runtime::Request;
 
 pub use self::reasoning::{Effort, OutputConfig, keep_reasoning};
+pub use self::sampling::Fields as Sampling;
 pub use self::unsupported::refuse_unsupported;
 use crate::json;
 use crate::refusal::Result;

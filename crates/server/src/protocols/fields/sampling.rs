@@ -1,5 +1,7 @@
 //! How tokens are chosen, and when the answer ends.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 use serde_json::Value;
 use siskin_runtime::{Request, SamplingParams};
@@ -34,6 +36,8 @@ pub struct Fields {
     stop: Option<Stops>,
     stop_sequences: Option<Stops>,
     stop_token_ids: Option<Vec<Count>>,
+    n_indent: Option<Count>,
+    t_max_predict_ms: Option<Number<-1, { i32::MAX }>>,
     prompt_cache_options: Option<CacheOptions>,
 
     n_probs: Option<Alternatives>,
@@ -80,6 +84,9 @@ impl Fields {
             Some(true) => usize::MAX,
             _ => self.min_tokens.map_or(0, |count| count.0),
         };
+        request.min_indent = self.n_indent.map_or(0, |count| count.0);
+        let milliseconds = self.t_max_predict_ms.filter(|it| it.0 > 0.0);
+        request.max_decode_time = milliseconds.map(|it| Duration::from_secs_f32(it.0 / 1e3));
         request.stop =
             self.stop.into_iter().chain(self.stop_sequences).flat_map(|it| it.0).collect();
         request.stop_tokens = self.stop_token_ids.iter().flatten().map(|id| id.0 as u32).collect();

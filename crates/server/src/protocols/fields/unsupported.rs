@@ -11,17 +11,17 @@ type Field = (&'static str, &'static str);
 
 const SAMPLERS: &str = r#"[[], ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]]"#;
 
-/// Each group has one remedy.
-const EVERYWHERE: &[(&[Field], &str)] = &[
-    (
-        &[("n", "[1]"), ("n_cmpl", "[1]"), ("best_of", "[1]"), ("use_beam_search", "[false]")],
-        "Send a request for each answer.",
-    ),
-    (
-        &[("echo", "[false]"), ("prompt_logprobs", "[]")],
-        "`siskin score` gives a prompt's log-probabilities.",
-    ),
-    (&[("suffix", r#"[""]"#)], "Write the model's own markers for that into the prompt."),
+/// What editors send. The last of them, a heuristic for when to end, is not applied.
+const INFILL_SAMPLERS: &str = r#"[[], ["top_k", "top_p", "infill"], ["top_k", "infill"]]"#;
+const OTHER_SAMPLERS: &str = "Use `temperature`, `top_k`, `top_p` or `min_p`.";
+
+/// Fields that have one remedy.
+type Group = (&'static [Field], &'static str);
+
+/// But on Ollama's routes.
+const EVERYWHERE: &[Group] = &[
+    (&[("best_of", "[1]"), ("use_beam_search", "[false]")], "Ask for `n` answers, and choose."),
+    (&[("prompt_logprobs", "[]")], "Send `echo` and `logprobs` to /v1/completions."),
     (&[("modalities", r#"[["text"]]"#), ("audio", "[]")], "Siskin writes only text."),
     (&[("prompt_embeds", "[]")], "Send the prompt as text or token ids."),
     (&[("web_search_options", "[]")], "Give the model a function that searches."),
@@ -35,8 +35,8 @@ const EVERYWHERE: &[(&[Field], &str)] = &[
     (&[("moderation", "[]")], "Siskin has no model for that."),
     (&[("background", "[false]")], "Use `siskin batch`."),
     (
-        &[("previous_response_id", "[]"), ("conversation", "[]"), ("thread", "[]")],
-        "Nothing is stored, so send the whole conversation.",
+        &[("conversation", "[]"), ("thread", "[]")],
+        "Send the whole conversation, or `previous_response_id` to /v1/responses.",
     ),
     (&[("compaction", "[]")], "Ask the model for a summary in a message."),
     (
@@ -54,21 +54,13 @@ const EVERYWHERE: &[(&[Field], &str)] = &[
             ("top_n_sigma", "[-1, 0]"),
             ("adaptive_target", "[-1]"),
             ("min_keep", "[0, 1]"),
-            ("samplers", SAMPLERS),
             ("logits_processors", "[[]]"),
         ],
-        "Use `temperature`, `top_k`, `top_p` or `min_p`.",
+        OTHER_SAMPLERS,
     ),
     (&[("dry_multiplier", "[0]"), ("repetition_detection", "[]")], "Use `repeat_penalty`."),
     (&[("bad_words", "[[]]"), ("allowed_token_ids", "[]")], "Use `logit_bias` or `grammar`."),
-    (
-        &[
-            ("n_indent", "[0]"),
-            ("t_max_predict_ms", "[0, -1]"),
-            ("output_config.task_budget", "[]"),
-        ],
-        "Use `max_tokens`.",
-    ),
+    (&[("output_config.task_budget", "[]")], "Use `max_tokens`."),
     (
         &[
             ("grammar_lazy", "[false]"),
@@ -112,25 +104,49 @@ const EVERYWHERE: &[(&[Field], &str)] = &[
 
 const SPECIAL_TOKENS: &str = "Send the prompt's token ids to /v1/completions.";
 
-const CHATS: &[(&[Field], &str)] = &[(&[("add_special_tokens", "[false]")], SPECIAL_TOKENS)];
+const CHATS: Group = (&[("add_special_tokens", "[false]")], SPECIAL_TOKENS);
+const PLAIN_TEXT: Group = (&[("add_special_tokens", "[true]")], SPECIAL_TOKENS);
+const TOOLS: Group =
+    (&[("tool_choice", r#"["none"]"#), ("tools", "[[]]")], "Use /v1/chat/completions.");
+const CHOICES: Group = (&[("n", "[1]"), ("n_cmpl", "[1]")], "Send a request for each answer.");
+const COMPLETING: Group = (&[("echo", "[false]"), ("suffix", r#"[""]"#)], "Use /v1/completions.");
+const STORED: Group = (&[("previous_response_id", "[]")], "Use /v1/responses.");
+const ORDER: Group = (&[("samplers", SAMPLERS)], OTHER_SAMPLERS);
 
-const COMPLETIONS: &[(&[Field], &str)] = &[
-    (&[("add_special_tokens", "[true]")], SPECIAL_TOKENS),
-    (&[("tool_choice", r#"["none"]"#), ("tools", "[[]]")], "Use /v1/chat/completions."),
-];
-
-const RESPONSES: &[(&[Field], &str)] = &[
-    (&[("prompt", "[]")], "Nothing is stored, so send the whole conversation."),
-    (&[("context_management", "[[]]")], "Send `truncation: \"auto\"`, which drops old messages."),
-];
+fn groups(endpoint: Endpoint) -> impl Iterator<Item = &'static Group> {
+    let own: &[Group] = match endpoint {
+        Endpoint::Chat => &[CHATS, COMPLETING, STORED, ORDER],
+        Endpoint::Messages | Endpoint::App => &[CHATS, CHOICES, COMPLETING, STORED, ORDER],
+        Endpoint::Completions => &[PLAIN_TEXT, TOOLS, STORED, ORDER],
+        Endpoint::Infill => &[
+            PLAIN_TEXT,
+            TOOLS,
+            COMPLETING,
+            STORED,
+            (&[("samplers", INFILL_SAMPLERS)], OTHER_SAMPLERS),
+        ],
+        Endpoint::Responses => &[
+            CHOICES,
+            COMPLETING,
+            ORDER,
+            (&[("prompt", "[]")], "Send its text in `instructions` or `input`."),
+            (
+                &[("context_management", "[[]]")],
+                "Send `truncation: \"auto\"`, which drops old messages.",
+            ),
+        ],
+        Endpoint::OllamaChat | Endpoint::OllamaGenerate => &[
+            CHOICES,
+            (&[("options.mirostat", "[0]"), ("options.typical_p", "[1]")], OTHER_SAMPLERS),
+            (&[("template", r#"[""]"#)], "Send `raw`, or start Siskin with --chat-template."),
+            (&[("_debug_render_only", "[false]")], "Use /apply-template."),
+        ],
+    };
+    if endpoint.is_ollamas() { &[] } else { EVERYWHERE }.iter().chain(own)
+}
 
 pub fn refuse_unsupported(body: &Value, endpoint: Endpoint) -> Result<()> {
-    let own = match endpoint {
-        Endpoint::Completions => COMPLETIONS,
-        Endpoint::Responses => RESPONSES,
-        _ => CHATS,
-    };
-    for (fields, remedy) in EVERYWHERE.iter().chain(own) {
+    for (fields, remedy) in groups(endpoint) {
         for (path, harmless) in *fields {
             let value = path.split('.').fold(body, |object, key| &object[key]);
             if !value.is_null() && !is_among(value, harmless) {
@@ -152,14 +168,8 @@ mod tests {
 
     #[test]
     fn every_field_is_refused_by_name_unless_it_asks_for_nothing() {
-        let lists = [
-            (EVERYWHERE, Endpoint::Messages),
-            (CHATS, Endpoint::Chat),
-            (COMPLETIONS, Endpoint::Completions),
-            (RESPONSES, Endpoint::Responses),
-        ];
-        for (groups, endpoint) in lists {
-            for (path, harmless) in groups.iter().flat_map(|group| group.0) {
+        for endpoint in Endpoint::ALL {
+            for (path, harmless) in groups(endpoint).flat_map(|group| group.0) {
                 let check = |value: Value| {
                     let body =
                         path.rsplit('.').fold(value, |it, key| serde_json::json!({ key: it }));

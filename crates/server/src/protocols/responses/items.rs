@@ -84,9 +84,7 @@ impl TryFrom<Value> for Item {
     type Error = Refusal;
 
     fn try_from(item: Value) -> Result<Self> {
-        let is_reference = item["role"].is_null() && item["id"].is_string();
-        let kind =
-            kind_of(&item)?.unwrap_or(if is_reference { "item_reference" } else { "message" });
+        let kind = kind_of(&item)?.unwrap_or("message");
         let note = |text| Self::Message(Role::System, Content(vec![text]));
         Ok(match kind {
             "message" => {
@@ -120,16 +118,16 @@ impl TryFrom<Value> for Item {
                 note(Part::Text(format!("The time is {time}.")))
             }
             "compaction" => note(Part::Unreadable(kind.into())),
-            "item_reference" => {
-                return Err(Refusal::here(
-                    "refers to an earlier item, and nothing is stored. Send `store: false`, so \
-                     that your client sends the item itself.",
-                ));
-            }
             _ if HOSTED.contains(&kind) => Self::Hosted,
             _ => built_in(kind, &item)?,
         })
     }
+}
+
+/// Whether it only names an item that is stored.
+pub fn is_reference(item: &Value) -> bool {
+    let is_bare = item["type"].is_null() && item["role"].is_null() && item["id"].is_string();
+    is_bare || item["type"] == "item_reference"
 }
 
 /// A call of a tool that the protocol defines and the client runs, such as `shell`, or its result.

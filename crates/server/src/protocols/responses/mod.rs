@@ -1,7 +1,9 @@
-//! `/v1/responses`, without state: every request brings its whole conversation.
+//! `/v1/responses`
 
 mod items;
+mod recall;
 mod report;
+mod store;
 mod tools;
 
 use serde::Deserialize;
@@ -10,7 +12,9 @@ use siskin_runtime::{Prompt, Request};
 use siskin_text::{Chat, Message};
 
 use self::items::Item;
+pub use self::recall::{Recalled, recall};
 use self::report::Response;
+pub use self::store::ResponseStore;
 use self::tools::Declaration;
 use super::Reporter;
 use super::fields::values::{Alternatives, TextOr};
@@ -29,10 +33,11 @@ struct Body {
     top_logprobs: Option<Alternatives>,
 }
 
-pub fn read(json: &Value) -> Result<(Request, Box<dyn Reporter>)> {
+pub fn read(json: &Value, recalled: Recalled) -> Result<(Request, Box<dyn Reporter>)> {
     let body: Body = json::read(json)?;
     let (mut chat, mut declarations) = (Chat::default(), body.tools.unwrap_or_default());
     chat.messages.extend(body.instructions.map(|text| Message::new("system", text)));
+    declarations.extend(items::add(recalled.history, &mut chat.messages)?);
     match body.input {
         Some(TextOr::Text(text)) => chat.messages.push(Message::new("user", text)),
         Some(TextOr::Whole(items)) => declarations.extend(items::add(items, &mut chat.messages)?),
@@ -48,5 +53,5 @@ pub fn read(json: &Value) -> Result<(Request, Box<dyn Reporter>)> {
         logprobs: (logprobs || alternatives > 0).then_some(alternatives),
         ..Request::new(Prompt::Chat(chat))
     };
-    Ok((request, Box::new(Response::new(json, origins))))
+    Ok((request, Box::new(Response::new(json, origins, recalled.keeper))))
 }

@@ -4,30 +4,39 @@ use serde_json::{Value, json};
 use siskin_runtime::InputSize;
 use siskin_text::{Call, Output};
 
+use super::recall::Keeper;
 use super::tools::{INPUT, Origin};
-use crate::protocols::{Reporter, Transcript, Update, named, openai};
+use crate::protocols::{Reporter, Transcript, Update, named, openai, with};
 
 pub struct Response {
     /// The request's settings, which a response repeats. Parsed, they can be far larger.
     settings: String,
     origins: HashMap<String, Origin>,
+    /// Until the response has been stored, if it is to be.
+    keeper: Option<Keeper>,
     sent_events: usize,
     sent_tokens: usize,
 }
 
 impl Response {
-    pub(super) fn new(body: &Value, origins: HashMap<String, Origin>) -> Self {
+    pub(super) fn new(
+        body: &Value,
+        origins: HashMap<String, Origin>,
+        keeper: Option<Keeper>,
+    ) -> Self {
         let mut settings = json!({
             "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true,
             "reasoning": null, "temperature": null, "text": { "format": { "type": "text" } },
             "tool_choice": "auto", "tools": [], "top_p": null, "truncation": "disabled",
+            "previous_response_id": null,
         });
         for (key, value) in
             settings.as_object_mut().into_iter().flatten().filter(|it| !body[it.0].is_null())
         {
             *value = body[key].clone();
         }
-        Self { settings: settings.to_string(), origins, sent_events: 0, sent_tokens: 0 }
+        settings["store"] = keeper.is_some().into();
+        Self { settings: settings.to_string(), origins, keeper, sent_events: 0, sent_tokens: 0 }
     }
 
     fn response(&self, transcript: &Transcript, status: &str) -> Value {
@@ -45,7 +54,7 @@ impl Response {
             .map(|index| self.item(transcript, index));
         let response = json!({
             "id": format!("resp_{id}"), "object": "response", "created_at": created, "model": model,
-            "status": status, "error": null, "store": false,
+            "status": status, "error": null,
             "incomplete_details": (status == "incomplete").then(|| json!({ "reason": "max_output_tokens" })),
             "output": Vec::from_iter(items), "usage": ended.then_some(usage),
         });
@@ -146,6 +155,22 @@ impl Reporter for Response {
     fn echo_bytes(&self) -> u64 {
         let size = crate::json::measure(self.settings.as_bytes()).unwrap_or_default();
         size.times(InputSize { text: 6, structure: 2 })
+            + self.keeper.as_ref().map_or(0, Keeper::bytes)
+    }
+
+    fn keep(&mut self, transcript: &Transcript) {
+        let Some(keeper) = self.keeper.take() else { return };
+        let items = transcript.blocks.iter().enumerate().map(|(index, block)| {
+            let item = match block {
+                Output::Answer(text) => {
+                    json!({ "type": "message", "role": "assistant", "content": text })
+                }
+                Output::Reasoning(text) => json!({ "type": "reasoning", "content": text }),
+                Output::Call(call) => self.call(call),
+            };
+            with(item, json!({ "id": item_id(transcript, index) }))
+        });
+        keeper.keep(format!("resp_{}", transcript.id), items.collect());
     }
 
     fn whole(&self, transcript: &Transcript) -> Value {
@@ -203,12 +228,4 @@ fn part(transcript: &Transcript, block: &Output) -> Value {
         Output::Reasoning(text) => json!({ "type": "reasoning_text", "text": text }),
         Output::Call(_) => Value::Null,
     }
-}
-
-/// An object with another's fields too.
-fn with(mut object: Value, more: Value) -> Value {
-    if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
-        fields.extend(more);
-    }
-    object
 }

@@ -112,3 +112,16 @@ fn prompts_expire_in_memory_and_on_disk() {
     rig.scheduler.refresh(end + hour).unwrap();
     assert!(rig.holds_nothing() && CacheFolder(folder.path()).bytes() == 0);
 }
+
+#[test]
+fn a_private_request_leaves_nothing_in_memory_or_on_disk() {
+    for family in KINDS {
+        let (folder, prompt) = (temporary(), opened(&message(0, 300)));
+        let mut rig = Rig::new(family, ROOMY, Some(folder.path()));
+        let probe = rig.submit(&prompt, &message(1, 280));
+        probe.seen.borrow_mut().is_private = true;
+        rig.drain();
+        rig.scheduler.persist().unwrap();
+        assert!(rig.holds_nothing() && rig.error(&prompt, &probe) == 0.0, "{family}");
+    }
+}

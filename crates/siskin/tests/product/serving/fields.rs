@@ -46,6 +46,14 @@ fn a_template_gets_the_requests_variables_as_text() {
 }
 
 #[test]
+fn the_models_system_prompt_begins_a_conversation_that_has_none() {
+    let server = Scripted::with_system("Be kind.");
+    assert!(shown(&server, json!({})).starts_with("<|turn>system:Be kind.<turn|><|turn>user:Hi"));
+    let own = json!({ "messages": [{ "role": "developer", "content": "Be curt." }, { "role": "user", "content": "Hi" }] });
+    assert!(shown(&server, own).starts_with("<|turn>system:Be curt.<turn|><|turn>user:Hi"));
+}
+
+#[test]
 fn every_switch_turns_reasoning_on_and_off() {
     let server = Scripted::new();
     for on in [true, false] {

@@ -3,16 +3,18 @@
 use serde_json::{Value, json};
 
 use super::client::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, hello};
+use super::editors::INFILL;
+use super::ollama_answers::{OLLAMA_CHAT, OLLAMA_GENERATE};
 use super::scripted::{CACHED, FAIL, STALL, Scripted};
 
-const CALL: &str = r#"<tool_call>{"name": "read", "arguments": {"path": "café"}}</tool_call>"#;
+pub const CALL: &str = r#"<tool_call>{"name": "read", "arguments": {"path": "café"}}</tool_call>"#;
 
 /// A request with a tool named `read`.
-fn equipped(path: &str, more: Value) -> Value {
+pub fn equipped(path: &str, more: Value) -> Value {
     let schema = json!({ "type": "object", "properties": { "path": { "type": "string" } }, "required": ["path"] });
     let mut body = hello(path, more);
     body["tools"] = match path {
-        CHAT => {
+        CHAT | OLLAMA_CHAT => {
             json!([{ "type": "function", "function": { "name": "read", "parameters": schema } }])
         }
         RESPONSES => json!([{ "type": "function", "name": "read", "parameters": schema }]),
@@ -21,7 +23,7 @@ fn equipped(path: &str, more: Value) -> Value {
     body
 }
 
-fn joined(events: &[Value], pointer: &str) -> String {
+pub fn joined(events: &[Value], pointer: &str) -> String {
     events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
 }
 
@@ -35,7 +37,7 @@ fn kinds(events: &[Value]) -> String {
     kinds.join(" ")
 }
 
-fn thought_text_and_calls() -> String {
+pub fn thought_text_and_calls() -> String {
     format!("<think>Hm, é.</think>So 🐦.\n{CALL}\n{CALL}")
 }
 
@@ -375,7 +377,9 @@ fn what_is_not_supported_is_refused_by_its_name() {
     let image = json!([{ "role": "user", "content": [{ "type": "text", "text": "" }, { "type": "image_url" }] }]);
     let schema = |schema| json!({ "type": "json_schema", "json_schema": { "schema": schema } });
     for (path, more, field) in [
-        (CHAT, json!({ "n": 2 }), "`n`"),
+        (MESSAGES, json!({ "n": 2 }), "`n`"),
+        (CHAT, json!({ "n": 0 }), "`n`"),
+        (CHAT, json!({ "n": 129 }), "`n`"),
         (CHAT, json!({ "messages": image }), "`messages[0].content[1]` is of type `image_url`"),
         (MESSAGES, json!({ "messages": image }), "`messages[0].content[1]`"),
         (RESPONSES, json!({ "input": image }), "`input[0].content[1]`"),
@@ -399,9 +403,11 @@ fn what_is_not_supported_is_refused_by_its_name() {
         (CHAT, json!({ "max_tokens": -5 }), "`max_tokens`"),
         (CHAT, json!({ "logit_bias": { "9999": 1 } }), "`logit_bias`"),
         (CHAT, json!({ "messages": [] }), "`messages`"),
-        (COMPLETIONS, json!({ "prompt": ["a", "b"] }), "`prompt`"),
+        (COMPLETIONS, json!({ "prompt": ["a", 7] }), "`prompt`"),
+        (COMPLETIONS, json!({ "prompt": ["a", ""] }), "`prompt`"),
+        (COMPLETIONS, json!({ "prompt": vec!["a"; 129] }), "`prompt`"),
         (COMPLETIONS, json!({ "prompt": [9999] }), "`prompt`"),
-        (COMPLETIONS, json!({ "echo": true }), "`echo`"),
+        (CHAT, json!({ "echo": true }), "`echo`"),
         (RESPONSES, json!({ "previous_response_id": "resp_1" }), "`previous_response_id`"),
     ] {
         let answer = client.post(path, &hello(path, more));
@@ -424,9 +430,13 @@ fn a_body_with_any_field_spoiled_is_answered_or_refused() {
         "messages": [message, { "role": "user", "content": "b" }], "input": [message], "system": "s", "stop": ["x"], "seed": 1,
         "tool_choice": null, "response_format": { "type": "json_object" }, "text": {}, "thinking": {}, "reasoning": {}, "logprobs": null,
         "top_logprobs": 1, "max_tokens": 3, "max_output_tokens": 3, "stream_options": {}, "logit_bias": { "5": 1 }, "output_config": {},
+        "n": 1, "prompt": "p", "input_prefix": "a", "input_suffix": "b", "input_extra": [{ "text": "c" }], "response_fields": ["content"],
+        "options": { "num_predict": 3, "seed": 1 }, "format": "json", "think": true, "context": [5], "images": [], "store": true,
     });
     let mut statuses = std::collections::BTreeSet::new();
-    for path in [CHAT, COMPLETIONS, RESPONSES, MESSAGES].repeat(150) {
+    for path in
+        [CHAT, COMPLETIONS, RESPONSES, MESSAGES, OLLAMA_CHAT, OLLAMA_GENERATE, INFILL].repeat(150)
+    {
         let mut body = equipped(path, rich.clone());
         let mut place = &mut body;
         loop {

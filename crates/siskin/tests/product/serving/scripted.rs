@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::json;
 use siskin_engine::Error;
 use siskin_model::LocalFolder;
-use siskin_runtime::{Ending, Generation, Job, Preparer, Registry, Reuse, Served, Task};
+use siskin_runtime::{Ending, Epoch, Generation, Job, Preparer, Registry, Reuse, Served, Task};
 use siskin_server::{Access, Server, Settings, log_lines_to};
 use siskin_text::{Text, Tokenizer};
 
@@ -41,7 +41,11 @@ pub struct Scripted {
 pub fn text() -> Arc<Text> {
     let folder = copy_of("granite/hf");
     edit_json(folder.path().join("tokenizer.json"), |json| {
-        for (id, marker) in (451..).zip(["<think>", "</think>", "<tool_call>", "</tool_call>"]) {
+        let infill =
+            ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"];
+        let markers =
+            ["<think>", "</think>", "<tool_call>", "</tool_call>"].into_iter().chain(infill);
+        for (id, marker) in (451..).zip(markers) {
             json["added_tokens"]
                 .as_array_mut()
                 .unwrap()
@@ -88,7 +92,15 @@ impl Scripted {
         Self::with(Access::default(), 8)
     }
 
+    pub fn with_system(system: &str) -> Self {
+        Self::start(Access::default(), 8, Some(system.into()))
+    }
+
     pub fn with(access: Access, capacity: usize) -> Self {
+        Self::start(access, capacity, None)
+    }
+
+    fn start(access: Access, capacity: usize, system: Option<String>) -> Self {
         let (listener, text) = (TcpListener::bind("127.0.0.1:0").unwrap(), text());
         let ((prompted, prompts), (logged, log)) = (channel(), channel());
         let scripted = Self {
@@ -102,6 +114,7 @@ impl Scripted {
             name: "tiny".into(),
             preparer: Preparer::new(text.clone(), VOCABULARY, 2000),
             thinking: None,
+            system,
         };
         let (script, jobs) = (scripted.script.clone(), registry.register(served.into(), capacity));
         let engine = move || {
@@ -129,6 +142,7 @@ impl Scripted {
             access,
             keep_alive: Duration::from_millis(200),
             idle_timeout: IDLE_TIMEOUT,
+            epoch: Epoch::default(),
             app: None,
         };
         std::thread::spawn(move || {
