@@ -93,9 +93,34 @@ def test_responses_with_a_streamed_tool_round_trip(client, weather):
     assert events[-1].response.usage.input_tokens_details.cached_tokens > 100
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_several_answers_and_the_likelier_of_two_prompts(client):
+    answers = client.chat.completions.create(messages=QUESTION, n=2, **BRIEF).choices
+    assert [(it.index, "Paris" in it.message.content) for it in answers] == [(0, True), (1, True)]
+
+    # OpenAI's own types have no room for the first token's null, which its API sends too.
+    lax = openai.OpenAI(base_url=client.base_url, api_key="secret")
+    prompts = [f"The capital of France is {city}" for city in ["Paris", "Rome"]]
+    echoes = lax.completions.create(prompt=prompts, echo=True, logprobs=0, max_tokens=0, **GREEDY)
+    assert [choice.text for choice in echoes.choices] == prompts
+    paris, rome = (sum(choice.logprobs.token_logprobs[1:]) for choice in echoes.choices)
+    assert paris > rome
+
+
+def test_a_response_goes_on_from_a_stored_one_until_that_is_deleted(client):
+    common = {**GREEDY, "max_output_tokens": 12}
+    first = client.responses.create(input=QUESTION, **common)
+    common |= {"input": "And of Italy?", "previous_response_id": first.id}
+    assert "Rome" in client.responses.create(**common).output_text
+    client.responses.delete(first.id)
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.responses.create(**common)
+    assert refusal.value.code == "previous_response_not_found"
+
+
 def test_errors(client):
     with pytest.raises(openai.BadRequestError) as refusal:
-        client.chat.completions.create(messages=QUESTION, n=2, **BRIEF)
+        client.chat.completions.create(messages=QUESTION, n=200, **BRIEF)
     assert refusal.value.param == "n"
     with pytest.raises(openai.BadRequestError, match=r"400\d\d tokens > 32768") as refusal:
         client.chat.completions.create(

@@ -31,6 +31,7 @@ pub use infill::Infill;
 pub use load::FILES;
 pub use prompt::Opening;
 pub use reply::{Output, Reply};
+pub use schema::close_objects;
 pub use template::Template;
 pub use tokenizer::Tokenizer;
 

@@ -122,6 +122,9 @@ pub trait Reporter: Send {
     }
 }
 
+/// It cannot be guessed, since a response's id is all that it takes to go on from that.
 pub fn random_id() -> String {
-    std::iter::repeat_with(fastrand::alphanumeric).take(24).collect()
+    let mut bytes = [0; 12];
+    getrandom::fill(&mut bytes).expect("the system has random numbers");
+    hex::encode(bytes)
 }

@@ -1,11 +1,13 @@
 //! JSON Schemas, as pydantic, zod and people write them.
 
+mod close;
 mod display;
 mod enforce;
 mod inline;
 
 use serde_json::{Map, Value};
 
+pub use self::close::close_objects;
 pub use self::display::{flatten, has_descriptions};
 pub use self::enforce::{Enforceable, FORBIDDEN, UNIQUE};
 pub use self::inline::Inliner;

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 use siskin_runtime::{Prompt, Request, Served};
-use siskin_text::Format;
+use siskin_text::{Format, close_objects};
 
 use crate::json;
 use crate::protocols::fields::values::{Alternatives, Count, Limit, Schema};
@@ -88,7 +88,11 @@ impl TryFrom<Value> for AnswerFormat {
         match value.as_str() {
             Some("") => Ok(Self(None)),
             Some("json") => Ok(Self(Some(json!({ "type": "object" })))),
-            _ if value.is_object() => Schema::try_from(value).map(|it| Self(Some(it.0))),
+            _ if value.is_object() => {
+                let Schema(mut schema) = value.try_into()?;
+                close_objects(&mut schema);
+                Ok(Self(Some(schema)))
+            }
             _ => Err(Refusal::here("must be \"json\" or a JSON Schema.")),
         }
     }
