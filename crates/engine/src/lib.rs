@@ -27,7 +27,7 @@ pub use engine::{Engine, ReadOptions};
 pub use error::{DeviceError, Error, Result, check_known};
 pub use footprint::{Footprint, LOGIT_ROWS, PREDICTED_ROWS, SMALL_BATCH, ScratchSizes};
 pub use kv::{LayerGroup, Sequence, common_prefix};
-pub use ledger::{Balance, Ledger, Reservation, Shortage};
+pub use ledger::{Balance, Demand, Ledger, Reservation, Share, Shortage};
 pub use plan::{Breakdown, LEAST_WORKING_BYTES, Plan, PlanRequest, Tier, TierPlan};
 pub use profile::{LayerProfile, Profile, Stage};
 pub use routing::{Choice, choose};

@@ -114,6 +114,10 @@ impl Generation {
     }
 
     /// The size of its request, with the answer so far.
+    pub(crate) fn max_tokens(&self) -> usize {
+        self.request.max_tokens.unwrap_or(usize::MAX)
+    }
+
     pub fn size(&self) -> InputSize {
         let request = self.memory.as_ref().map(|memory| memory.size).unwrap_or_default();
         InputSize { text: request.text + self.answer.len() as u64, ..request }

@@ -26,7 +26,8 @@ pub use request::{Prompt, Request, SamplingParams, ToolChoice};
 pub use sampler::{Sampler, SamplerSettings, log_sum_exp, most_likely};
 pub use scheduler::{Ending, MemoryPressure, Reuse, Scheduler, SchedulerStats, Task};
 pub use serving::{
-    ActivityReport, Job, LoadedModel, Registry, Served, Unavailable, WORKING_BYTES, Worker,
+    ActivityReport, Job, Lease, LoadedModel, Registry, Served, Totals, Unavailable, WORKING_BYTES,
+    Worker,
 };
 pub use speculation::{Draft, Drafter, PromptLookup, SimulatedDrafter, Speculator};
 pub use truncation::Truncation;

@@ -4,18 +4,20 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::http::{StatusCode, header};
+use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use serde_json::Value;
 use siskin_engine::Reservation;
-use siskin_runtime::{InputSize, Job, LoadedModel, Served, SharedReservation};
+use siskin_runtime::{InputSize, Job, Lease, Served, SharedReservation};
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 
+use crate::app::on_own_thread;
 use crate::bodies::{self, REQUEST_BYTES, Received};
+use crate::models::Wanted;
 use crate::protocols::{self, Endpoint, Exchange, Prepared};
 use crate::refusal::{Refusal, Result};
 use crate::state::ServerState;
@@ -38,6 +40,7 @@ struct Pending {
     exchange: Exchange,
     permit: Option<OwnedSemaphorePermit>,
     memory: SharedReservation,
+    _model: Lease,
 }
 
 impl TokenizerRoute {
@@ -49,14 +52,18 @@ impl TokenizerRoute {
         let work = move |body, served: &Served, memory, _| {
             Ok(bodies::reserved((self.work)(body, served)?, memory))
         };
-        let (json, _) = read(state, &*state.model()?, body, self.more_bytes, work).await?;
+        let (json, ..) = read(state, receive(state, body).await?, self.more_bytes, work).await?;
         Ok((JSON, json).into_response())
     }
 }
 
 pub async fn answer(state: &ServerState, endpoint: Endpoint, body: Body) -> Result<Response> {
-    let (model, keep_alive) = (state.model()?, state.settings.keep_alive);
     let (arrival, responses) = (Instant::now(), state.responses.clone());
+    let (request, keep_alive) = (receive(state, body).await?, state.settings.keep_alive);
+    if let Some(reply) = endpoint.unloading(&request.0.bytes) {
+        let models = state.settings.models.clone();
+        return on_own_thread(move || models.retire(&request.1.name).map(|()| reply)).await;
+    }
     let prepare = move |body, served: &Served, mut memory: Reservation, size| {
         // Waiting for other requests would hold up the very thread that they wait for.
         let mut reserve =
@@ -64,7 +71,7 @@ pub async fn answer(state: &ServerState, endpoint: Endpoint, body: Body) -> Resu
         let mut prepared = endpoint.prepare(body, served, Some(&responses), &mut reserve)?;
         Ok((prepared.attach_reservation(memory, size, REQUEST_BYTES)?, prepared))
     };
-    let ((memory, prepared), permit) = read(state, &model, body, |_| 0, prepare).await?;
+    let ((memory, prepared), permit, model) = read(state, request, |_| 0, prepare).await?;
     // What was reserved without waiting must be free before the engine gets the request.
     state.registry.ledger.reservation().granted().await;
     let Prepared { generations, mut exchange, .. } = prepared;
@@ -80,9 +87,8 @@ pub async fn answer(state: &ServerState, endpoint: Endpoint, body: Body) -> Resu
             .send(Job::Generate(tokens, generation.into()))
             .map_err(|_| Refusal::stopping())?;
     }
-    drop(model);
 
-    let mut pending = Pending { exchange, permit: Some(permit), memory };
+    let mut pending = Pending { exchange, permit: Some(permit), memory, _model: model };
     if pending.exchange.streams {
         let form = [(header::CONTENT_TYPE, endpoint.stream_type())];
         return Ok((form, STREAM, pending.into_body(keep_alive)).into_response());
@@ -121,32 +127,44 @@ impl Pending {
     }
 }
 
-/// Takes a permit of the queue, receives a body, and has it worked on away from this thread.
+/// Receives a body, and reads which model it is for.
+async fn receive(state: &ServerState, body: Body) -> Result<(Received, Wanted)> {
+    let mut received = state.bodies.receive(body).await?;
+    let (held, size) = (received.memory.bytes(), json::measure(&received.bytes)?);
+    bodies::grow(&mut received.memory, 2 * size.text).await?;
+    spawn_blocking(move || {
+        let wanted = Wanted::read(&received.bytes)?;
+        received.memory.shrink_to(held);
+        Ok((received, wanted))
+    })
+    .await?
+}
+
+/// Waits for the model, takes a permit of its queue, and has the body worked on away from this thread.
 async fn read<T: Send + 'static>(
     state: &ServerState,
-    model: &LoadedModel,
-    body: Body,
+    (Received { bytes, mut turn, mut memory }, wanted): (Received, Wanted),
     more_bytes: fn(InputSize) -> u64,
     work: impl FnOnce(Value, &Served, Reservation, InputSize) -> Result<T> + Send + 'static,
-) -> Result<(T, OwnedSemaphorePermit)> {
-    let Ok(permit) = model.queue.clone().try_acquire_owned() else {
-        bodies::discard(body);
-        let message = "the queue is full. Try again later, or raise --queue.";
-        return Err(Refusal::new(StatusCode::TOO_MANY_REQUESTS, message));
-    };
-    let Received { bytes, turn, mut memory } = state.bodies.receive(body).await?;
-    let (size, served) = (json::measure(&bytes)?, model.served.clone());
-    bodies::grow(&mut memory, served.preparer.preparation_bytes(size) + more_bytes(size)).await?;
-    // The work goes on even if its client hangs up, so it must own the reservation.
+) -> Result<(T, OwnedSemaphorePermit, Lease)> {
+    let pending = state.lease(wanted).await?;
+    // A load takes long, and the bodies for other models must not wait for it.
+    turn.take_if(|_| pending.is_empty());
+    let model = pending.await.map_err(|_| Refusal::stopping())??;
+    let permit = model.queue.clone().try_acquire_owned().map_err(|_| Refusal::queue_full())?;
+    let size = json::measure(&bytes)?;
+    let preparation = model.served.preparer.preparation_bytes(size);
+    bodies::grow(&mut memory, preparation + more_bytes(size)).await?;
+    // The work goes on even if its client hangs up, so it must own the reservation and the lease.
     let parse = move || -> Result<_> {
         let body = json::parse(&bytes)?;
-        Ok((protocols::expand(&body, size, &served), body, served, memory))
+        Ok((protocols::expand(&body, size, &model.served), body, model, memory))
     };
-    let ((size, more), body, served, mut memory) = spawn_blocking(parse).await??;
+    let ((size, more), body, model, mut memory) = spawn_blocking(parse).await??;
     bodies::grow(&mut memory, more).await?;
     spawn_blocking(with_current_log(move || {
         let _turn = turn;
-        Ok((work(body, &served, memory, size)?, permit))
+        Ok((work(body, &model.served, memory, size)?, permit, model))
     }))
     .await?
 }

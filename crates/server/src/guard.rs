@@ -68,7 +68,7 @@ impl Access {
         } else if has_secret {
             return Ok(());
         }
-        let message = "the app is for the user who started this server. Run `siskin app` as that user to be let in.";
+        let message = "the app and the installing of models are for the user who started this server. Run `siskin app` as that user to be let in. A program sends the text of SISKIN_HOME/app-secret as its API key.";
         Err(Refusal {
             code: Some("missing_secret"),
             ..Refusal::new(StatusCode::UNAUTHORIZED, message)

@@ -9,27 +9,26 @@ use axum::http::{HeaderValue, Method, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, delete, get, post};
-use serde_json::{Value, json};
-use siskin_runtime::LoadedModel;
+use serde_json::json;
 
 use crate::answers::{self, TokenizerRoute};
 use crate::json::reply;
 use crate::protocols::{self, Endpoint, tokens};
 use crate::refusal::{Refusal, Result};
 use crate::state::ServerState;
-use crate::{app, metrics};
+use crate::{app, metrics, models, ollama};
 
 type Shared = State<Arc<ServerState>>;
 
 pub fn routes(state: Arc<ServerState>) -> Router {
-    let one_model = async |State(state): Shared| state.model().map(|it| reply(&describe(&it)));
     let answering = |endpoint| post(move |state, body| answer(state, endpoint, body));
     let mut router = Router::new()
         .route("/health", get(health))
         .route("/metrics", get(metrics))
-        .route("/v1/models", get(models))
-        .route("/v1/models/{*name}", get(one_model))
         .route("/v1/responses/{id}", delete(delete_response))
+        .route("/v1/models", get(models::list))
+        .route("/v1/models/{*name}", get(models::one))
+        .merge(ollama::routes())
         .route("/v1/messages/count_tokens", tokenizer_route(TokenizerRoute::new(tokens::count)))
         .route("/apply-template", tokenizer_route(TokenizerRoute::new(tokens::apply_template)))
         .route(
@@ -43,8 +42,9 @@ pub fn routes(state: Arc<ServerState>) -> Router {
     for endpoint in Endpoint::ALL {
         router = router.route(endpoint.path(), answering(endpoint));
     }
-    if let Some(app) = state.settings.app.clone() {
-        let app = app.layer(middleware::from_fn_with_state(state.clone(), reserve_for_app));
+    if let Some(manager) = state.settings.manager.clone() {
+        let app = app::routes(manager, state.settings.models.clone())
+            .layer(middleware::from_fn_with_state(state.clone(), reserve_for_app));
         router =
             router.route(Endpoint::App.path(), answering(Endpoint::App)).merge(app.with_state(()));
     }
@@ -79,7 +79,9 @@ async fn guard(State(state): Shared, request: Request, next: Next) -> Response {
             StatusCode::NO_CONTENT.into_response()
         }
         (Err(refusal), _) => refusal.clone().into_response(),
-        (&Ok(foreign), _) if path.starts_with(app::PREFIX) => {
+        (&Ok(foreign), _)
+            if path.starts_with(app::PREFIX) || ollama::OWNERS_ROUTES.contains(&&*path) =>
+        {
             match access.check_owner(&headers, foreign) {
                 Ok(()) => next.run(request).await,
                 Err(refusal) => refusal.into_response(),
@@ -121,7 +123,7 @@ pub fn overloaded() -> String {
 }
 
 async fn health(State(state): Shared) -> Response {
-    match state.registry.check_health() {
+    match state.settings.models.check_health() {
         Ok(()) => reply(&json!({ "status": "ok" })),
         Err(reason) => {
             let body = reply(&json!({ "status": "unavailable", "reason": reason.to_string() }));
@@ -132,15 +134,6 @@ async fn health(State(state): Shared) -> Response {
 
 async fn metrics(State(state): Shared) -> impl IntoResponse {
     ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], state.metrics.encode())
-}
-
-async fn models(State(state): Shared) -> Response {
-    let loaded = state.registry.loaded();
-    let name = loaded.as_ref().map(|it| &it.served.name);
-    let data = Vec::from_iter(loaded.as_deref().map(describe));
-    reply(
-        &json!({ "object": "list", "data": data, "has_more": false, "first_id": name, "last_id": name }),
-    )
 }
 
 async fn delete_response(State(state): Shared, Path(id): Path<String>) -> Result<Response> {
@@ -164,6 +157,7 @@ fn refuse(state: &ServerState, path: &str, refusal: &Refusal) -> Response {
     state.metrics.count_refusal(refusal.status);
     let cause = match (refusal.code, &refusal.field) {
         (None, Some(field)) => format!(": the field {:.100}", field.escape_debug().to_string()),
+        (Some("model_not_found"), _) => ": no such model".into(),
         (None, None) if refusal.status == StatusCode::BAD_REQUEST => String::new(),
         _ => format!(": {}", refusal.message),
     };
@@ -173,14 +167,4 @@ fn refuse(state: &ServerState, path: &str, refusal: &Refusal) -> Response {
         response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from(5));
     }
     response
-}
-
-/// A model's entry, with the fields of both protocols.
-fn describe(model: &LoadedModel) -> Value {
-    let (name, context) = (&model.served.name, model.served.preparer.context);
-    json!({
-        "id": name, "object": "model", "created": model.since.as_second(), "owned_by": "siskin",
-        "type": "model", "display_name": name, "created_at": model.since.to_string(), "lifecycle": "active",
-        "max_input_tokens": context,
-    })
 }

@@ -12,7 +12,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry as MetricRegistry;
-use siskin_runtime::{Finish, Registry, Summary};
+use siskin_runtime::{Finish, Registry, Summary, Totals};
 
 pub const CONTENT_TYPE: &str = prometheus_text::CONTENT_TYPE;
 /// The upper bounds of the buckets for the time to the first token, in seconds.
@@ -101,7 +101,8 @@ impl fmt::Debug for EngineMetrics {
 
 impl Collector for EngineMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let (stats, memory) = (self.0.scheduler_stats(), self.0.ledger.balance());
+        let (Totals { scheduler: stats, traffic }, memory) =
+            (self.0.totals(), self.0.ledger.balance());
         let (running, waiting, cache) = (stats.running as u64, stats.waiting as u64, stats.cache);
         let gauges = [
             ("requests_running", running, "Requests in a slot, background prefills included."),
@@ -119,7 +120,7 @@ impl Collector for EngineMetrics {
             ("prompt_cache_written_bytes", cache.written_bytes, "Written to the prompt cache."),
             ("prompt_cache_failures", cache.failures, "Its files that failed a read or a write."),
         ];
-        if let Some(traffic) = self.0.traffic() {
+        if let Some(traffic) = traffic {
             counters.extend([
                 ("expert_uses", traffic.experts.uses, "Experts that steps needed."),
                 ("expert_misses", traffic.experts.misses, "Those that were read from disk."),

@@ -89,9 +89,21 @@ impl Refusal {
         )
     }
 
-    pub fn no_model() -> Self {
-        let message = "no model is loaded. Load one on this server's page, or wait until it has.";
+    pub fn queue_full() -> Self {
+        let message = "the queue is full. Try again later, or raise --queue.";
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn no_such_model(message: impl Into<String>) -> Self {
+        Self {
+            field: Some("model".into()),
+            code: Some("model_not_found"),
+            ..Self::not_found(message)
+        }
     }
 
     pub fn unprepared(error: Error, names: &Names) -> Self {

@@ -4,17 +4,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
-use axum::http::StatusCode;
-use siskin_runtime::{Epoch, LoadedModel, Registry};
+use siskin_runtime::{Epoch, Registry};
+use tokio::task::spawn_blocking;
 
-use crate::Access;
+use crate::app::ModelManager;
 use crate::bodies::Bodies;
 use crate::metrics::Metrics;
 use crate::protocols::ResponseStore;
-use crate::refusal::{Refusal, Result};
+use crate::refusal::Result;
+use crate::{Access, Models, PendingLease, Wanted, with_current_log};
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Settings {
     pub access: Access,
     /// The longest silence in a stream.
@@ -23,8 +23,9 @@ pub struct Settings {
     pub idle_timeout: Duration,
     /// Advances when the prompt cache is cleared, which takes the stored responses too.
     pub epoch: Epoch,
-    /// The [web app's routes](crate::app::routes), if it is served.
-    pub app: Option<Router>,
+    pub models: Arc<dyn Models>,
+    /// With one, the web app is served, and so are Ollama's routes that install models.
+    pub manager: Option<Arc<dyn ModelManager>>,
 }
 
 pub struct ServerState {
@@ -44,10 +45,8 @@ impl ServerState {
         Self { registry, settings, address, bodies, metrics, responses }
     }
 
-    /// The model, if one is loaded and its files are as they were.
-    pub fn model(&self) -> Result<Arc<LoadedModel>> {
-        let changed = |error| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, format!("{error}"));
-        self.registry.check_files().map_err(changed)?;
-        self.registry.loaded().ok_or_else(Refusal::no_model)
+    pub async fn lease(&self, wanted: Wanted) -> Result<PendingLease> {
+        let models = self.settings.models.clone();
+        spawn_blocking(with_current_log(move || models.lease(&wanted))).await?
     }
 }

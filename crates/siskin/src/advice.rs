@@ -225,6 +225,10 @@ impl Internal for siskin_store::Error {
                 "`siskin list` shows the names.",
                 "`Store::list` and `Store::catalog` give the names.",
             ),
+            Self::NotPulled(name) => cause(ErrorKind::NotFound).advise(
+                format!("Install it with `siskin pull {name}`."),
+                "Install it with `Store::pull`.",
+            ),
             Self::NoSuchPath(_)
             | Self::NotOnHub(_)
             | Self::OnlyCompanions(_)
@@ -246,7 +250,9 @@ impl Internal for siskin_store::Error {
                 "Remove it with `siskin rm`, and pull it again.",
                 "Remove it with `Store::remove`, and pull it again.",
             ),
-            Self::WrongHash(_) | Self::Changed(_) => cause(ErrorKind::Damaged),
+            Self::WrongHash(_) | Self::WrongInCache(_) | Self::Changed(_) => {
+                cause(ErrorKind::Damaged)
+            }
             Self::Taken { name, .. } => cause(ErrorKind::InvalidInput).advise(
                 format!("Give another --name, or run `siskin rm {name}`."),
                 "Give another `PullOptions::name`, or remove it with `Store::remove`.",

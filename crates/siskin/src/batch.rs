@@ -76,9 +76,15 @@ impl Batch {
     ) -> Result<BatchProgress> {
         Ledger::limit_heap_retention();
         let working_bytes = self.0.held_bytes() + WORKING_BYTES * 3 / 4;
-        let overhead = Overhead { working_bytes, drivers: false };
-        let Shared { mut scheduler, mut served, files, .. } =
-            load_shared(model.as_ref(), load, PromptCache::Memory, Epoch::default(), overhead)?;
+        let overhead = Overhead { working_bytes, ..Overhead::default() };
+        let Shared { mut scheduler, mut served, files, .. } = load_shared(
+            model.as_ref(),
+            load,
+            PromptCache::Memory,
+            Epoch::default(),
+            overhead,
+            &|_| Ok(()),
+        )?;
         served.thinking = options.think;
         let settings = settings(files.fingerprint()?, &served, load);
         let on_tally = |tally| on_progress(BatchProgress::new(tally));
@@ -93,7 +99,11 @@ fn settings(model: String, served: &Served, load: &LoadOptions) -> BatchSettings
     BatchSettings {
         model,
         chat_template: text.template.as_ref().map(|template| hash(template.source())),
-        sampling: hash(&format!("{:?}", text.sampling)),
+        sampling: hash(&format!(
+            "{:?}{}",
+            text.sampling,
+            load.system.as_deref().unwrap_or_default()
+        )),
         think: served.thinking,
         context: load.context,
         device: match load.routing {

@@ -11,6 +11,7 @@ use siskin_store::Location;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::advice::Internal;
+use crate::working::JOB_BYTES;
 use crate::{Error, ErrorKind, Result, Store};
 
 /// What an install has beside its weights, its manifest and the files that it copied.
@@ -104,6 +105,21 @@ impl ModelFiles {
         }
         self.check().map(|()| format!("{:016x}", hasher.digest()))
     }
+}
+
+/// The most that it takes to read a model's headers and its tokenizer.
+pub fn reading_bytes(path: &Path) -> u64 {
+    const BASE_BYTES: u64 = 8 << 20;
+    /// As text, as parsed, and as tables.
+    const COPIES: u64 = 8;
+    let Ok(location) = Location::at(path) else { return BASE_BYTES };
+    let size = |path: PathBuf| path.metadata().map_or(0, |file| file.len());
+    let names =
+        INSTALL_FILES.into_iter().chain([MANIFEST]).chain(CONFIG_FILES).chain(siskin_text::FILES);
+    let bytes: u64 = names.map(|name| size(location.folder.0.join(name))).sum();
+    // Nothing short of reading a GGUF file tells how much of it is its header.
+    let gguf = location.gguf.map_or(0, |name| size(location.folder.0.join(name)));
+    (BASE_BYTES + COPIES * (bytes + gguf)).min(JOB_BYTES)
 }
 
 /// What clients see a model as.

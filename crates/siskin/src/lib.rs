@@ -63,6 +63,8 @@ mod prompts;
 mod score;
 #[cfg(feature = "server")]
 mod serve;
+#[cfg(feature = "server")]
+mod settings;
 mod store;
 mod task;
 mod tools;
@@ -78,12 +80,16 @@ pub use diagnosis::{Diagnosis, GpuDiagnosis};
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{GenerateOptions, Message, Prompt};
 pub use model::Model;
-pub use options::{Draft, Io, LoadOptions, Routing};
+pub use options::{Draft, Io, LoadOptions, Routing, Sampling};
 pub use plan::{GpuPlan, Plan, PlanParts};
 pub use score::Score;
 #[cfg(feature = "server")]
 pub use serve::{PromptCache, ServeOptions, Server};
+#[cfg(feature = "server")]
+pub use settings::{Origin, Setting, Settings};
 #[doc(inline)]
 pub use siskin_model::decode_text;
-pub use store::{Damage, InstalledModel, PullOptions, PullProgress, PullStage, Quantize, Store};
+pub use store::{
+    Damage, FoundModel, InstalledModel, PullOptions, PullProgress, PullStage, Quantize, Store,
+};
 pub use tools::{Tool, ToolCall, ToolChoice};

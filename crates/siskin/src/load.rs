@@ -3,7 +3,9 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
-use siskin_engine::{DeviceError, InputSpan, Phase, PlanRequest, ReadOptions, Runner, Tier};
+use siskin_engine::{
+    Demand, DeviceError, InputSpan, Phase, PlanRequest, ReadOptions, Runner, Tier,
+};
 use siskin_model::{Checkpoint, Folder, Integers, LocalFolder, Spec, Storage, describe};
 use siskin_pager::{Access, Checksums, Extent, Reader};
 use siskin_store::{Location, Preview};
@@ -36,6 +38,14 @@ pub(crate) struct Planned {
     device: OpenDevice,
     plan: siskin_engine::Plan,
     pub summary: Plan,
+}
+
+/// What a plan's engine needs of a ledger that it shares.
+#[derive(Clone, Copy)]
+pub(crate) struct Needs {
+    pub demand: Demand,
+    /// What it holds when it has just been loaded.
+    pub loading: u64,
 }
 
 /// The second budget if there is one, and how much of it is the host's memory after all.
@@ -189,7 +199,10 @@ impl Described {
         }
         let working = Working::new(options, self.spec.vocabulary, self.overhead);
         let request = PlanRequest {
-            budget: options.memory.unwrap_or_else(|| Memory::detect().spare),
+            budget: options
+                .memory
+                .or(self.overhead.spare)
+                .unwrap_or_else(|| Memory::detect().spare),
             card_budget,
             context: options.context,
             sequences: options.parallel.unwrap_or(1),
@@ -206,6 +219,38 @@ impl Described {
             device,
             plan,
         })
+    }
+
+    pub fn needs(&self, Planned { device, plan, summary }: &Planned) -> Needs {
+        let (device, working) = (&*device.backend, plan.working_bytes);
+        let shared = working + self.overhead.outside_bytes();
+        let most = summary.budget_bytes.saturating_sub(shared);
+        let busy = most.saturating_sub(plan.reclaimable_bytes);
+        if !device.is_elastic() {
+            let demand = Demand { working, least: busy, busy, most, weights: 0 };
+            return Needs { demand, loading: busy };
+        }
+        let size = |unit: &Vec<siskin_model::Extent>| {
+            let extent = |it: &siskin_model::Extent| Extent {
+                file: it.file,
+                offset: it.offset,
+                length: it.length as usize,
+            };
+            device.slot_bytes(&Vec::from_iter(unit.iter().map(extent))) as u64
+        };
+        let experts = self.spec.moe_layers().flat_map(|moe| &moe.units);
+        let experts: u64 = experts.map(|unit| size(&self.storage.units[unit.0])).sum();
+        let dense = self.storage.units.iter().map(size).sum::<u64>().saturating_sub(experts);
+        let least =
+            summary.least_budget_bytes.saturating_sub(shared + device.cache_bytes(plan.context));
+        let least = least.min(busy);
+        // The engine keeps the page tables of its whole budget out of what it is allowed.
+        let slots = (plan.expert_count * (plan.expert_slot_bytes + 1)) as u64;
+        let weights = dense + slots + summary.budget_bytes / 512;
+        Needs {
+            demand: Demand { working, least, busy, most, weights },
+            loading: most.min(least + dense),
+        }
     }
 
     pub fn start(

@@ -12,7 +12,7 @@ use siskin_store::Location;
 use crate::advice::Internal;
 use crate::backends::Checks;
 use crate::files::ModelFiles;
-use crate::load::Described;
+use crate::load::{Described, Needs};
 use crate::memory;
 use crate::task::ModelTask;
 use crate::working::Overhead;
@@ -41,7 +41,13 @@ pub(crate) struct Loaded<T> {
 }
 
 impl<T: Task> Loaded<T> {
-    pub fn open(path: &Path, options: &LoadOptions, overhead: Overhead) -> Result<Self> {
+    /// `admit` sees each plan before anything large is allocated for it.
+    pub fn open(
+        path: &Path,
+        options: &LoadOptions,
+        overhead: Overhead,
+        admit: &dyn Fn(Needs) -> Result<()>,
+    ) -> Result<Self> {
         let pressure = options.memory.is_none().then(memory::pressure);
         let location = Location::at(path).map_err(Internal::public)?;
         let files = ModelFiles::at(&location)?;
@@ -51,7 +57,11 @@ impl<T: Task> Loaded<T> {
             described.text =
                 Ok(described.text?.with_checked_template(source).map_err(Internal::public)?);
         }
+        if let Ok(text) = &mut described.text {
+            options.sampling.apply(&mut text.sampling);
+        }
         let (runner, plan) = described.on_device(options, Checks::Missing, |planned| {
+            admit(described.needs(&planned))?;
             described.start(&location.folder, planned, options)
         })?;
         files.check()?;
@@ -81,7 +91,7 @@ impl Model {
     pub fn load(path: impl AsRef<Path>, options: &LoadOptions) -> Result<Self> {
         let start = Instant::now();
         let Loaded { scheduler, preparer, files, plan, described } =
-            Loaded::open(path.as_ref(), options, Overhead::default())?;
+            Loaded::open(path.as_ref(), options, Overhead::default(), &|_| Ok(()))?;
         Ok(Self {
             scheduler,
             spec: described.spec,

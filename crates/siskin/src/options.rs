@@ -1,4 +1,5 @@
 use serde::Serialize;
+use siskin_text::SamplingDefaults;
 
 use crate::{Device, Store};
 
@@ -41,6 +42,38 @@ pub enum Routing {
     Cached,
 }
 
+/// Defaults in place of the model's own, each as in [`GenerateOptions`](crate::GenerateOptions).
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+#[expect(missing_docs)]
+pub struct Sampling {
+    pub temperature: Option<f32>,
+    pub top_k: Option<usize>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub repeat_penalty: Option<f32>,
+}
+
+impl Sampling {
+    /// Fills what is absent from `other`.
+    pub(crate) fn or(self, other: Self) -> Self {
+        Self {
+            temperature: self.temperature.or(other.temperature),
+            top_k: self.top_k.or(other.top_k),
+            top_p: self.top_p.or(other.top_p),
+            min_p: self.min_p.or(other.min_p),
+            repeat_penalty: self.repeat_penalty.or(other.repeat_penalty),
+        }
+    }
+
+    pub(crate) fn apply(self, defaults: &mut SamplingDefaults) {
+        let SamplingDefaults { temperature, top_k, top_p, min_p, repeat_penalty } = *defaults;
+        let Self { temperature, top_k, top_p, min_p, repeat_penalty } =
+            self.or(Self { temperature, top_k, top_p, min_p, repeat_penalty });
+        *defaults = SamplingDefaults { temperature, top_k, top_p, min_p, repeat_penalty };
+    }
+}
+
 /// How to load a model.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -71,6 +104,10 @@ pub struct LoadOptions {
     pub checkpoints: bool,
     /// The source of a Jinja chat template, in place of the model's own.
     pub chat_template: Option<String>,
+    /// How to sample where a request does not say.
+    pub sampling: Sampling,
+    /// For a server or a batch: the system prompt of a conversation that has none.
+    pub system: Option<String>,
     /// Where to remember that a GPU's kernels have been checked. Without it, each process checks them.
     pub store: Option<Store>,
 }

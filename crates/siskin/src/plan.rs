@@ -44,6 +44,8 @@ pub struct Plan {
     /// Differs wherever the device's rounding might.
     #[serde(skip)]
     pub(crate) arithmetic: String,
+    #[serde(skip)]
+    pub(crate) is_on_gpu: bool,
 }
 
 /// How a model would use a card's memory.
@@ -108,6 +110,7 @@ impl Plan {
             family: spec.family.into(),
             device: opened.description.clone() + suffix,
             routing,
+            is_on_gpu: !device.is_elastic(),
             arithmetic: opened.arithmetic.clone() + suffix,
             passed_over: Vec::from_iter(
                 opened.passed_over.iter().map(|it| format!("its faster kernels: {it}")),

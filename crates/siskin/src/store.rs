@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use siskin_store::settings::AppSettings;
-use siskin_store::{Installed, Location, Progress, Reporter, Stage};
+use siskin_store::{Found, Installed, Location, Progress, Reporter, Stage};
 
 use crate::advice::Internal;
 use crate::backends::Checks;
@@ -27,6 +27,20 @@ pub struct InstalledModel {
     pub path: PathBuf,
     /// The hub id or path that it came from.
     pub source: String,
+    /// The size of its weights.
+    pub bytes: u64,
+}
+
+/// A model that another program has downloaded. It runs in place, and is never changed.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct FoundModel {
+    /// As that program calls it. [`Store::find`] takes it.
+    pub name: String,
+    /// What to give [`Model::load`](crate::Model::load).
+    pub path: PathBuf,
+    /// `Hugging Face`, `LM Studio` or `Ollama`.
+    pub program: &'static str,
     /// The size of its weights.
     pub bytes: u64,
 }
@@ -118,8 +132,29 @@ impl Store {
         self.0.unfinished()
     }
 
-    /// The path of an installed name, a catalog name, a hub id or a path. `None` means that the
-    /// model has to be pulled first.
+    /// The models in the Hugging Face cache and in Ollama's and LM Studio's folders that Siskin can
+    /// run. This reads their headers.
+    pub fn found(&self) -> Vec<FoundModel> {
+        let public =
+            |Found { name, path, program, bytes }| FoundModel { name, path, program, bytes };
+        Found::all().into_iter().filter(Found::runs).map(public).collect()
+    }
+
+    /// The name by which settings know the model at this path: an installed or a found model's, or
+    /// else the whole path.
+    pub fn name_at(&self, path: &Path) -> String {
+        let real = path.canonicalize().ok();
+        let is_here = |other: &Path| real.is_some() && other.canonicalize().ok() == real;
+        let is_installed = |name: &String| self.0.folder_of(name).is_ok_and(|it| is_here(&it));
+        let own = path.file_name().map(|name| name.to_string_lossy().into_owned());
+        let installed = own.into_iter().chain(self.0.names()).find(is_installed);
+        let found = || Found::all().into_iter().find(|it| is_here(&it.path)).map(|it| it.name);
+        let whole = || std::path::absolute(path).unwrap_or_else(|_| Path::new(".").join(path));
+        installed.or_else(found).unwrap_or_else(|| whole().display().to_string())
+    }
+
+    /// The path of an installed name, a catalog name, a hub id, a [found](Self::found) model's name
+    /// or a path. `None` means that the model has to be pulled first.
     pub fn find(&self, model: &str) -> Result<Option<PathBuf>> {
         self.0.find(model).map_err(Internal::public)
     }

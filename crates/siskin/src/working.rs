@@ -6,6 +6,8 @@ use siskin_text::Grammars;
 
 use crate::LoadOptions;
 
+/// What a server takes outside its ledger, however many models it has.
+pub const IDLE_BYTES: u64 = 28 << 20;
 /// What graphics drivers leave in a process that looked for a GPU and then did without.
 pub const IDLE_DRIVER_BYTES: u64 = 128 << 20;
 /// The same once they have compiled kernels.
@@ -25,6 +27,15 @@ pub struct Overhead {
     pub drivers: bool,
     /// The least working memory, for reservations that were made before.
     pub working_bytes: u64,
+    /// The default budget, if what is available now leaves out other models of this process.
+    pub spare: Option<u64>,
+}
+
+impl Overhead {
+    /// What a server's models share, and every plan counts.
+    pub fn outside_bytes(&self) -> u64 {
+        IDLE_BYTES + u64::from(self.drivers) * IDLE_DRIVER_BYTES
+    }
 }
 
 pub struct Working {

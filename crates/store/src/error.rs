@@ -25,6 +25,8 @@ pub enum Error {
     Unknown { name: String, similar: Option<String> },
     #[error("`{name}` is not an installed model.{}", suggestion(similar))]
     NotInstalled { name: String, similar: Option<String> },
+    #[error("`{0}` is in the catalog, but not installed.")]
+    NotPulled(String),
     #[error("`{0}` is no catalog name, and no hub id such as owner/name or owner/name:Q4_K_M.")]
     NotRemote(String),
     #[error(
@@ -49,6 +51,8 @@ pub enum Error {
         "{0} does not match the hub's SHA-256. Pull again to fetch that file anew, or try another mirror."
     )]
     WrongHash(String),
+    #[error("{} in the Hugging Face cache does not match the hub's SHA-256. Pull again with HF_HUB_CACHE set to an empty folder.", .0.display())]
+    WrongInCache(PathBuf),
     #[error("{0} is not what it was when the pull began. Pull again to fetch that file anew.")]
     Changed(String),
     #[error(

@@ -4,6 +4,7 @@ mod catalog;
 mod checksums;
 mod choice;
 mod error;
+mod found;
 mod hub;
 mod install;
 mod journal;
@@ -25,6 +26,7 @@ mod verify;
 
 pub use catalog::{CATALOG, CatalogEntry, TokenTraffic};
 pub use error::{Error, Result};
+pub use found::Found;
 pub use location::Location;
 pub use prepared::{Preview, Quantize};
 pub use progress::{Progress, Reporter, Stage};

@@ -14,7 +14,7 @@ use crate::{Error, Result, choice};
 #[derive(Clone, Debug)]
 pub struct Location {
     pub folder: LocalFolder,
-    pub(crate) gguf: Option<String>,
+    pub gguf: Option<String>,
 }
 
 impl Location {
@@ -52,7 +52,7 @@ impl Location {
 
 /// A repository's folder in the Hugging Face cache stands for its main branch, or else for its
 /// only snapshot.
-fn main_snapshot(folder: &Path) -> Option<PathBuf> {
+pub(crate) fn main_snapshot(folder: &Path) -> Option<PathBuf> {
     let snapshots = folder.join("snapshots");
     let commit = match fs::read_to_string(folder.join("refs/main")) {
         Ok(commit) => commit.trim().to_owned(),
@@ -66,23 +66,29 @@ fn main_snapshot(folder: &Path) -> Option<PathBuf> {
     (is_name(&commit) && snapshot.is_dir()).then_some(snapshot)
 }
 
-fn subfolders(folder: &Path) -> Vec<String> {
+pub(crate) fn subfolders(folder: &Path) -> Vec<String> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let folders = entries.filter(|entry| entry.path().is_dir());
     folders.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
-/// A folder that holds one GGUF model and no other stands for that.
-fn lone_gguf(folder: &Path) -> Result<Option<String>> {
+/// A repository keeps each large type in a folder of its own, and so does a download of it.
+pub(crate) fn repository_files(folder: &Path) -> Vec<String> {
     let mut names = LocalFolder(folder.into()).names();
-    if Manifest::is_in(folder) || choice::has_safetensors_model(&names) {
-        return Ok(None);
-    }
-    // A repository keeps each large type in a folder of its own, and so does a download of it.
     for subfolder in subfolders(folder) {
         let inner = LocalFolder(folder.join(&subfolder)).names();
         names.extend(inner.iter().map(|name| format!("{subfolder}/{name}")));
     }
+    names
+}
+
+/// A folder that holds one GGUF model and no other stands for that.
+fn lone_gguf(folder: &Path) -> Result<Option<String>> {
+    if Manifest::is_in(folder) || choice::has_safetensors_model(&LocalFolder(folder.into()).names())
+    {
+        return Ok(None);
+    }
+    let names = repository_files(folder);
     let mut files = choice::models(&names);
     if files.iter().any(|name| !name.contains('/')) {
         files.retain(|name| !name.contains('/'));

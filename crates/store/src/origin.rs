@@ -68,6 +68,17 @@ impl<'a> Origin<'a> {
         Ok(repository.sha256(name).map_err(|error| self.folder().failure(name, error))?)
     }
 
+    /// The error for a file that does not have that hash.
+    pub fn wrong_hash(&self, name: &str) -> Error {
+        match self {
+            Self::Hub(repository) => {
+                repository.cached(name).ok().flatten().map(Error::WrongInCache)
+            }
+            Self::Local(_) => None,
+        }
+        .unwrap_or_else(|| Error::WrongHash(self.folder().locate(name)))
+    }
+
     /// Words that change when a file does.
     pub fn stamp(&self, name: &str) -> Result<String> {
         let version = match self {

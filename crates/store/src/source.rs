@@ -33,10 +33,16 @@ impl Source {
     /// Takes a catalog name, a path that exists, a link or a hub id, in that order.
     pub fn parse(text: &str) -> Result<Self> {
         let path = Path::new(text);
+        match path.exists() && CATALOG.iter().all(|entry| entry.name != text) {
+            true => Ok(Self::Local(std::path::absolute(path).unwrap_or_else(|_| path.into()))),
+            false => Self::remote(text),
+        }
+    }
+
+    /// The same, without a look at the disk.
+    pub fn remote(text: &str) -> Result<Self> {
         if let Some(entry) = CATALOG.iter().find(|entry| entry.name == text) {
             Ok(Self::listed(entry))
-        } else if path.exists() {
-            Ok(Self::Local(std::path::absolute(path).unwrap_or_else(|_| path.into())))
         } else if link::is_link(text) {
             let id = link::to_id(text, &hub::endpoint());
             id.and_then(|id| Self::on_hub(&id)).ok_or_else(|| Error::BadLink(text.into()))

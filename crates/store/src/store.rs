@@ -11,7 +11,7 @@ use crate::progress::TICK;
 use crate::similar::similar;
 use crate::source::Source;
 use crate::verify::verify;
-use crate::{CATALOG, Error, Preview, Progress, Quantize, Reporter, Result, Stage};
+use crate::{CATALOG, Error, Found, Preview, Progress, Quantize, Reporter, Result, Stage};
 
 const MODELS: &str = "models";
 const PARTIAL: &str = "partial";
@@ -146,8 +146,50 @@ impl Store {
         }
     }
 
-    /// Finds an installed name, a catalog name, a path or a hub id. `None` means: pull it first.
+    /// The name and the path of the model that a request names. It is installed or
+    /// [found](Found), and never a path. Case does not count, nor does Ollama's `:latest`.
+    pub fn look_up(&self, text: &str) -> Result<(String, PathBuf)> {
+        let installed = |name: &str| {
+            let name = match self.has(MODELS, name) {
+                true => name.into(),
+                false => self.names().into_iter().find(|it| it.eq_ignore_ascii_case(name))?,
+            };
+            Some((name.clone(), self.path(MODELS, &name)))
+        };
+        let found = |name: &str| Found::named(name).map(|it| (it.name, it.path));
+        let bare = text.strip_suffix(":latest").unwrap_or(text);
+        let by_source = || installed(&Source::remote(bare).ok()?.default_name());
+        let listed = CATALOG.iter().find(|entry| entry.name.eq_ignore_ascii_case(bare));
+        // Ollama's `qwen3:latest` is another model than the catalog's `qwen3`.
+        let elsewhere = || found(text).filter(|_| listed.is_none() || bare != text);
+        let model = match bare == text {
+            true => installed(text).or_else(by_source).or_else(elsewhere),
+            false => elsewhere().or_else(|| installed(bare)).or_else(by_source),
+        };
+        model.ok_or_else(|| match listed {
+            Some(entry) => Error::NotPulled(entry.name.into()),
+            None => self.not_installed(bare),
+        })
+    }
+
+    /// Finds what [`Self::find_own`] does, or else a model that another program has downloaded.
     pub fn find(&self, model: &str) -> Result<Option<PathBuf>> {
+        let own = self.find_own(model);
+        if matches!(own, Ok(Some(_))) || CATALOG.iter().any(|entry| entry.name == model) {
+            return own;
+        }
+        // What the hub could give is pulled if its copy here is not whole.
+        let is_usable = |found: &Found| own.is_err() || found.runs();
+        match self.look_up(model) {
+            Ok((name, path)) if self.has(MODELS, &name) && model.ends_with(":latest") => {
+                Ok(Some(path))
+            }
+            _ => Found::named(model).filter(is_usable).map_or(own, |found| Ok(Some(found.path))),
+        }
+    }
+
+    /// Finds an installed name, a catalog name, a path or a hub id. `None` means: pull it first.
+    pub fn find_own(&self, model: &str) -> Result<Option<PathBuf>> {
         if self.has(MODELS, model) {
             return Ok(Some(self.path(MODELS, model)));
         }
@@ -221,7 +263,7 @@ impl Store {
     /// Reads a whole install, and names each file and tensor that is damaged.
     pub fn verify(&self, model: &str, reporter: &Reporter) -> Result<Vec<String>> {
         let is_installed = |folder: &PathBuf| self.has(MODELS, model) || Manifest::is_in(folder);
-        let folder = self.find(model)?.filter(is_installed);
+        let folder = self.find_own(model)?.filter(is_installed);
         let folder = folder.ok_or_else(|| self.not_installed(model))?;
         Ok(verify(&folder, &Manifest::read(&folder)?, reporter)?.1)
     }

@@ -64,7 +64,7 @@ impl<'a> Transfer<'a> {
         let copied = small_files.iter().map(copy).collect::<Result<_>>()?;
         for file in files.clone() {
             let outcome = self.move_file(file, hash_so_far(file).unwrap_or_default());
-            if let Err(Error::WrongHash(_) | Error::Changed(_)) = outcome {
+            if let Err(Error::WrongHash(_) | Error::WrongInCache(_) | Error::Changed(_)) = outcome {
                 self.record(Entry::Discarded { file })?;
             }
             outcome?;
@@ -95,7 +95,7 @@ impl<'a> Transfer<'a> {
         file.sync_all().map_err(Error::writing(&path))?;
         let is_whole = *bytes == origin.folder().length(from)?;
         if is_whole && origin.sha256(from)?.is_some_and(|expected| expected != hash.finish()) {
-            return Err(Error::WrongHash(origin.folder().locate(from)));
+            return Err(origin.wrong_hash(from));
         }
         let checksum = FileChecksum::of(&path)?.ok_or(Error::Damaged(path))?;
         self.record(Entry::Copied { name: name.to_string(), checksum }).map(|()| checksum)
@@ -127,7 +127,7 @@ impl<'a> Transfer<'a> {
         if let Some(expected) = expected {
             self.stream(file, hash.bytes.min(size)..size, &ahead, Some(&mut hash))?;
             if hash.finish() != expected {
-                return Err(Error::WrongHash(origin.folder().locate(name)));
+                return Err(origin.wrong_hash(name));
             }
         }
         Ok(())

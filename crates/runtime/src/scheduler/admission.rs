@@ -24,7 +24,7 @@ impl<T: Task> Scheduler<T> {
             let taken: u64 = others.map(|other| self.slot_bytes(other)).sum();
             let held = unfinished.map_or(0, |index| self.slot_bytes(index));
             if taken + held.max(self.runner.sequence_bytes(request.tokens.len()))
-                > self.runner.kv_capacity()
+                > self.kv_capacity()
             {
                 break;
             }
@@ -145,7 +145,7 @@ impl<T: Task> Scheduler<T> {
         let mostly_waste = self.runner.sequence_bytes(2 * tokens.len() + 256)
             < self.slot_bytes(index)
             && shared < MIN_SAVED_TOKENS;
-        if !self.reuse_enabled || mostly_waste || taken.sum::<u64>() > self.runner.kv_capacity() {
+        if !self.reuse_enabled || mostly_waste || taken.sum::<u64>() > self.kv_capacity() {
             self.save_prefix(index, shared)?;
             self.clear(index)?;
         }

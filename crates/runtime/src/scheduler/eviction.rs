@@ -31,8 +31,7 @@ impl<T: Task> Scheduler<T> {
     /// Evicts idle slots and cached blocks, the lowest priority first, until all fits. If the
     /// running requests alone are too large, the youngest is preempted.
     pub(super) fn evict_to_fit(&mut self) -> Result<()> {
-        while self.total_slot_bytes() + self.stats().cache.memory_bytes > self.runner.kv_capacity()
-        {
+        while self.total_slot_bytes() + self.stats().cache.memory_bytes > self.kv_capacity() {
             let idle =
                 (0..self.slots.len()).filter(|&it| self.is_free(it) && self.slot_bytes(it) > 0);
             let idle = idle.min_by_key(|&index| self.priority(index));
@@ -100,7 +99,7 @@ impl<T: Task> Scheduler<T> {
         if !cache.has_disk() {
             self.evict_lower_slots(index, unsaved.bytes)?;
         }
-        let limit = self.runner.kv_capacity().saturating_sub(self.total_slot_bytes());
+        let limit = self.kv_capacity().saturating_sub(self.total_slot_bytes());
         self.cache.as_mut().map_or(Ok(()), |it| it.save(&mut *self.runner, index, unsaved, limit))
     }
 
@@ -114,7 +113,7 @@ impl<T: Task> Scheduler<T> {
         let mut lower = Vec::from_iter((0..self.slots.len()).filter(is_lower));
         lower.sort_by_key(|&other| self.priority(other));
         let freed: u64 = lower.iter().map(|&other| self.slot_bytes(other)).sum();
-        if self.total_slot_bytes() - freed + bytes > self.runner.kv_capacity() {
+        if self.total_slot_bytes() - freed + bytes > self.kv_capacity() {
             return Ok(());
         }
         for other in lower {
@@ -122,7 +121,7 @@ impl<T: Task> Scheduler<T> {
             let stored = self.stats().cache.memory_bytes;
             let staying =
                 if block.is_some_and(|block| block < self.priority(other)) { 0 } else { stored };
-            if self.total_slot_bytes() + staying + bytes > self.runner.kv_capacity() {
+            if self.total_slot_bytes() + staying + bytes > self.kv_capacity() {
                 self.clear(other)?;
             }
         }

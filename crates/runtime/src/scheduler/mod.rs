@@ -19,7 +19,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use siskin_engine::{Error, Ledger, Profile, Runner, Shortlist};
+use siskin_engine::{Error, Profile, Runner, Share, Shortlist};
 
 pub use self::reclaim::MemoryPressure;
 use self::steps::{Lane, Prefill, TimeSlice};
@@ -140,7 +140,9 @@ struct Slot<T> {
 
 pub struct Scheduler<T> {
     runner: Box<dyn Runner>,
-    ledger: Arc<Ledger>,
+    share: Arc<Share>,
+    /// The part of the plan's KV capacity that other engines leave it.
+    kv_limit: u64,
     pressure: Option<MemoryPressure>,
     /// Without it, a request can still continue what a slot holds.
     cache: Option<PrefixCache>,
@@ -172,10 +174,10 @@ impl<T: Task> Scheduler<T> {
             last_checkpoint: 0,
             to_erase: false,
         };
-        let ledger = Ledger::new(0);
-        ledger.set_capacity(runner.plan().working_bytes, runner.plan().reclaimable_bytes);
+        let share = Share::alone(runner.plan().working_bytes, runner.plan().reclaimable_bytes);
         Self {
-            ledger,
+            share: share.into(),
+            kv_limit: u64::MAX,
             pressure: None,
             slots: (0..runner.plan().sequences).map(slot).collect(),
             runner,

@@ -1,10 +1,10 @@
-//! Evicts weights to free memory for the ledger's reservations, and for other programs.
+//! Evicts weights to free memory for the ledger's reservations, other engines and other programs.
 
 use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use siskin_engine::{Ledger, Reservation, Result, Shortage};
+use siskin_engine::{InputSpan, Ledger, Phase, Reservation, Result, Share, Shortage};
 
 use super::{Scheduler, Task};
 
@@ -41,11 +41,35 @@ impl MemoryPressure {
 }
 
 impl<T: Task> Scheduler<T> {
-    /// Serves this ledger's reservations from now on, and sets its capacity from the plan.
-    pub fn set_ledger(&mut self, ledger: Arc<Ledger>) {
-        let plan = self.runner.plan();
-        ledger.set_capacity(plan.working_bytes, plan.reclaimable_bytes);
-        self.ledger = ledger;
+    /// Keeps to this share of a ledger from now on.
+    pub fn set_share(&mut self, share: Arc<Share>) {
+        self.share = share;
+    }
+
+    /// Keeps the slots and the prefix cache within this. It must hold what they have now, and any
+    /// one request.
+    pub fn limit_kv(&mut self, bytes: u64) {
+        self.kv_limit = bytes;
+    }
+
+    pub(super) fn kv_capacity(&self) -> u64 {
+        self.runner.kv_capacity().min(self.kv_limit)
+    }
+
+    /// Gives up all that an idle scheduler keeps of prompts, to the disk if there is one.
+    pub fn release(&mut self) -> Result<()> {
+        let saved = self.persist();
+        (0..self.slots.len()).try_for_each(|index| self.clear(index))?;
+        while let Some(cache) = self.cache.as_mut().filter(|it| it.lowest_priority().is_some()) {
+            cache.spill(&mut *self.runner)?;
+        }
+        saved
+    }
+
+    /// Scratch keeps the size of the latest step, so this runs the smallest. The slots must be empty.
+    pub fn shrink_scratch(&mut self) -> Result<()> {
+        let stepped = self.runner.step(Phase::Decode, &[InputSpan { sequence: 0, tokens: &[0] }]);
+        self.runner.clear(0).and(stepped)
     }
 
     /// Has the expert cache shrink while the system is short of memory.
@@ -54,7 +78,7 @@ impl<T: Task> Scheduler<T> {
     }
 
     pub fn ledger(&self) -> &Arc<Ledger> {
-        &self.ledger
+        self.share.ledger()
     }
 
     /// Evicts weights for new reservations, and takes back what has been released. Every tick
@@ -63,7 +87,7 @@ impl<T: Task> Scheduler<T> {
         if let Some(surplus) = self.pressure.as_mut().and_then(MemoryPressure::surplus) {
             self.runner.limit_experts(surplus)?;
         }
-        self.ledger.rebalance(|bytes| self.runner.reserve_for_ledger(bytes))
+        self.share.rebalance(|bytes| self.runner.reserve_for_ledger(bytes))
     }
 
     /// Fills the empty slots of the expert cache, as far as the system has memory for them.
@@ -87,7 +111,12 @@ impl<T: Task> Scheduler<T> {
     pub fn reserve(&mut self, memory: &mut Reservation, bytes: u64) -> Result<(), Shortage> {
         memory.reserve(bytes)?;
         self.rebalance_idle();
-        Ok(())
+        if memory.is_granted() || self.share.is_alone() {
+            return Ok(());
+        }
+        // The memory is another engine's.
+        memory.shrink_to(memory.bytes() - bytes);
+        Err(Shortage::Busy)
     }
 
     /// [`Self::rebalance`] outside a tick. Only reading weights back can fail, and the next step tries

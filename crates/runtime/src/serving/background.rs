@@ -28,6 +28,11 @@ impl BackgroundPrefill {
         !self.prompts.is_empty()
     }
 
+    /// The length of the prompt that would start next.
+    pub fn next_length(&self) -> Option<usize> {
+        self.prompts.front().map(|(tokens, _)| tokens.len())
+    }
+
     /// Queues what follows an answer that has just ended. `chat` is its conversation, if it is now
     /// the user's turn.
     pub fn enqueue(

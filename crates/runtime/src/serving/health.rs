@@ -19,7 +19,6 @@ pub enum Unavailable {
 
 #[derive(Default)]
 pub struct Health {
-    /// Of the model that is loaded, or that was unloaded because they changed.
     pub files: Arc<FileStamps>,
     /// The error of the engine's latest step, unless that succeeded.
     failure: Option<Arc<Error>>,
@@ -49,11 +48,9 @@ impl Health {
         self.failure.as_ref().is_some_and(|error| !error.is_damage())
     }
 
-    pub fn check(&self, is_loaded: bool) -> Result<(), Unavailable> {
+    pub fn check(&self) -> Result<(), Unavailable> {
         if self.files.check().is_err() {
             Err(Unavailable::FilesChanged)
-        } else if !is_loaded {
-            Err(Unavailable::NoModel)
         } else if self.failure.is_some() {
             Err(Unavailable::Failing)
         } else {

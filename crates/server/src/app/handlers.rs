@@ -22,11 +22,18 @@ pub async fn blocking<T: Serialize>(
     tokio::task::spawn_blocking(move || work().map(|value| reply(&value))).await?
 }
 
-/// For work that may wait for the engine, and must not hold up requests.
+/// For work that may wait for an engine, and must not hold up requests.
+pub async fn run_on_own_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (done, outcome) = oneshot::channel();
+    std::thread::spawn(with_current_log(move || drop(done.send(work()))));
+    outcome.await.map_err(Refusal::internal)?
+}
+
+/// The same, for work that gives the response's JSON.
 pub async fn on_own_thread<T: Serialize>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<Response> {
-    let (done, outcome) = oneshot::channel();
-    std::thread::spawn(with_current_log(move || done.send(work().map(|value| reply(&value)))));
-    outcome.await.map_err(Refusal::internal)?
+    run_on_own_thread(move || work().map(|value| reply(&value))).await
 }

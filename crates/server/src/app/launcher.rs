@@ -4,8 +4,8 @@
 //! A server holds a lock on its launcher. That tells it from any other program on its port, which
 //! must not be given the secret.
 
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::fs::{self, File, Metadata, TryLockError};
+use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,7 @@ use tempfile::NamedTempFile;
 use super::secret::Secret;
 
 const FOLDER: &str = "servers";
+const MAX_BYTES: u64 = 4096;
 
 #[derive(Debug)]
 pub struct Launcher {
@@ -46,6 +47,22 @@ impl Launcher {
         Some(path(home, address)).filter(|path| is_held(path))
     }
 
+    /// The address and the secret of each server that this user runs in this home, the oldest first.
+    pub fn running(home: &Path) -> Vec<(SocketAddr, String)> {
+        let entries = home.join(FOLDER).read_dir().into_iter().flatten().flatten();
+        let mut all = Vec::from_iter(entries.filter_map(|entry| {
+            let file = File::open(entry.path()).ok()?;
+            let metadata = file.metadata().ok().filter(is_private)?;
+            matches!(file.try_lock(), Err(TryLockError::WouldBlock)).then_some(())?;
+            let text = io::read_to_string(file.take(MAX_BYTES)).ok()?;
+            let target = text.split_once("href=\"http://")?.1.split_once('"')?.0;
+            let (address, secret) = target.split_once("/#secret=")?;
+            Some((metadata.modified().ok(), address.parse().ok()?, secret.to_string()))
+        }));
+        all.sort();
+        all.into_iter().map(|(_, address, secret)| (address, secret)).collect()
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -64,6 +81,19 @@ fn path(home: &Path, address: SocketAddr) -> PathBuf {
 
 fn is_held(path: &Path) -> bool {
     File::open(path).is_ok_and(|file| matches!(file.try_lock(), Err(TryLockError::WouldBlock)))
+}
+
+/// Another user who can write in the folder must not be able to have prompts sent to them.
+#[cfg(unix)]
+fn is_private(metadata: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    metadata.uid() == rustix::process::geteuid().as_raw() && metadata.mode() & 0o077 == 0
+}
+
+/// The user's data folder is theirs alone.
+#[cfg(windows)]
+fn is_private(_: &Metadata) -> bool {
+    true
 }
 
 /// Those of servers that were killed.

@@ -1,6 +1,6 @@
 //! The web app: its page and its routes.
 //!
-//! The routes under [`PREFIX`] are for the page in the same binary, and are not public API.
+//! The routes under [`PREFIX`] are for the page and the commands in the same binary, and are not public API.
 
 mod chat_settings;
 mod conversations;
@@ -11,7 +11,6 @@ mod models;
 mod page;
 mod secret;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use axum::Router;
@@ -21,14 +20,15 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use serde::Deserialize;
 
-use self::conversations::Conversations;
+pub use self::conversations::Conversations;
 use self::handlers::{blocking, receive};
+pub(crate) use self::handlers::{on_own_thread, run_on_own_thread};
 pub use self::launcher::Launcher;
 pub(crate) use self::memory::within_reservation;
-pub use self::models::ModelManager;
+pub use self::models::{Description, ModelManager, PullState};
 pub(crate) use self::page::{CHALLENGE, is_page};
 pub use self::secret::Secret;
-use crate::json;
+use crate::{Models, json};
 
 pub const PREFIX: &str = "/app/";
 
@@ -39,9 +39,8 @@ struct Search {
     words: Vec<String>,
 }
 
-/// Conversations are kept under `home`.
-pub fn routes(home: &Path, manager: Arc<dyn ModelManager>) -> Router {
-    let models = models::routes(manager.clone());
+pub(crate) fn routes(manager: Arc<dyn ModelManager>, models: Arc<dyn Models>) -> Router {
+    let (home, models) = (&manager.home(), models::routes(manager.clone(), models));
     let list = async |State(kept): Kept| blocking(move || Ok(kept.list(&[]))).await;
     let search = async |State(kept): Kept, body| {
         let Search { words } = json::read(&receive(body).await?)?;

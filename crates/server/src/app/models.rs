@@ -1,5 +1,6 @@
 //! The routes that show and manage models.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Router;
@@ -10,13 +11,17 @@ use serde_json::{Value, json};
 use siskin_store::settings::LoadSettings;
 
 use super::handlers::{on_own_thread, receive};
+use crate::Models;
 use crate::json::{read, reply};
-use crate::refusal::Result;
+use crate::refusal::{Refusal, Result};
 
-/// What the page can do with models. Choosing a device and loading are not this crate's job.
+/// What a server's owner can do with models. Choosing a device and loading are not this crate's job.
 ///
-/// The values are those that the page's `live.js` describes. All but `status` may block.
+/// The values are those that the page's `live.js` describes. All but `status` and `pull_state`
+/// may block.
 pub trait ModelManager: Send + Sync {
+    /// Where conversations are kept.
+    fn home(&self) -> PathBuf;
     /// What is loaded, or on its way.
     fn status(&self) -> Value;
     /// The catalog, and whatever else is installed or on its way.
@@ -32,6 +37,40 @@ pub trait ModelManager: Send + Sync {
     fn unload(&self);
     /// Removes all that the engine keeps of prompts, or says why it could not.
     fn clear_prompts(&self) -> Result<(), String>;
+    /// Ends a model's requests and unloads it, or with an empty name every model. Returns their names.
+    fn stop(&self, name: &str) -> Result<Vec<String>>;
+    fn shut_down(&self);
+
+    /// As `download`, but it takes a name as a request has it, leaves an installed model be, and loads
+    /// nothing.
+    fn install(self: Arc<Self>, source: String) -> Result<String>;
+    fn pull_state(&self, name: &str) -> PullState;
+    /// As `remove`, for a name as a request has it.
+    fn uninstall(&self, name: &str) -> Result<()>;
+    fn describe(&self, name: &str) -> Result<Description>;
+}
+
+pub enum PullState {
+    /// In bytes. The total is 0 until it is known.
+    Running {
+        done: u64,
+        total: u64,
+    },
+    Done,
+    Failed(Refusal),
+}
+
+/// A model, as it is or would be served.
+#[derive(Clone)]
+pub struct Description {
+    pub family: String,
+    pub context: usize,
+    pub hidden_size: usize,
+    pub layers: usize,
+    pub template: String,
+    pub system: Option<String>,
+    /// In Ollama's words.
+    pub capabilities: Vec<&'static str>,
 }
 
 type Manager = Arc<dyn ModelManager>;
@@ -44,7 +83,14 @@ struct Arguments {
     choice: Option<LoadSettings>,
 }
 
-pub fn routes(manager: Manager) -> Router {
+pub fn routes(manager: Manager, models: Arc<dyn Models>) -> Router {
+    let process = move || {
+        on_own_thread(move || Ok(json!({ "id": std::process::id(), "models": models.list() })))
+    };
+    let shut_down = |manager: Manager, _| {
+        manager.shut_down();
+        Ok(())
+    };
     let status = async |State(manager): State<Manager>| reply(&manager.status());
     let list = |State(manager): State<Manager>| on_own_thread(move || Ok(manager.list()));
     let download = |manager: Manager, Arguments { model, .. }| {
@@ -68,6 +114,9 @@ pub fn routes(manager: Manager) -> Router {
         .route("/app/plan", action(|manager, it| manager.plan(&it.model, it.choice)))
         .route("/app/load", action(|manager, it| manager.load(&it.model, it.choice)))
         .route("/app/unload", action(unload))
+        .route("/app/process", get(process))
+        .route("/app/stop", action(|manager, it| manager.stop(&it.model)))
+        .route("/app/shut-down", action(shut_down))
         .with_state(manager)
 }
 

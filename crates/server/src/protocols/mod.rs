@@ -138,7 +138,6 @@ impl Endpoint {
     }
 
     /// The reply to a body that only asks for its model to be unloaded, which needs no model.
-    #[expect(dead_code)]
     pub fn unloading(self, body: &[u8]) -> Option<Value> {
         /// Such a body is short, and nothing has been reserved for parsing a long one.
         const MAX_BYTES: usize = 1 << 10;

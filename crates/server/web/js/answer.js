@@ -122,6 +122,7 @@ export class Answer {
       content: textOf(messages[at]),
     }));
     return {
+      model: this.message.model,
       ...settings.sampling,
       chat_template_kwargs: { enable_thinking: settings.think },
       messages: [...system, ...turns],

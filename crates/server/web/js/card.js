@@ -81,7 +81,11 @@ export class Card {
     const badge = phase === "ready" ? "Loaded" : isSuggested && "Quickest to try";
     const [facts, summary] = [
       factsOf(model, catalog),
-      model.is_file ? name : (model.summary ?? model.source),
+      model.program
+        ? `${name}, in the folder of ${model.program}`
+        : model.is_file
+          ? name
+          : (model.summary ?? model.source),
     ];
     this.element.ariaLabel = name;
     this.element.classList.toggle("loaded", phase === "ready");

@@ -60,6 +60,7 @@ import { sentence } from "./format.js";
  * @property {number | null} tokens_per_second An estimate for the CPU.
  * @property {number | null} bytes Once it is installed.
  * @property {boolean} is_file It runs where it lies.
+ * @property {string | null} program The other program that downloaded it.
  * @property {string | null} error Why its install cannot be read.
  * @property {Download | null} download
  *

@@ -1,4 +1,4 @@
-//! Pulls that the page has asked for. They take turns, each on a thread of its own.
+//! Pulls that the page or a client has asked for. They take turns, each on a thread of its own.
 
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 use serde::Serialize;
-use siskin_server::with_current_log;
+use siskin_server::app::PullState;
+use siskin_server::{Refusal, with_current_log};
 use siskin_store::Progress;
 
 use super::loader::Loader;
@@ -55,6 +56,20 @@ impl Download {
     /// One that an earlier run left.
     pub fn paused(Progress { done, total, .. }: Progress) -> Self {
         Self { done_bytes: done, total_bytes: total, ..Self::default() }
+    }
+
+    pub fn state(&self) -> PullState {
+        let error = self
+            .error
+            .clone()
+            .unwrap_or_else(|| "the download was paused. Pull again to resume it.".into());
+        match self.stage {
+            Stage::Refused => PullState::Failed(Refusal::bad_request(error)),
+            stage if stage.has_thread() => {
+                PullState::Running { done: self.done_bytes, total: self.total_bytes }
+            }
+            _ => PullState::Failed(Refusal::unavailable(error)),
+        }
     }
 }
 

@@ -24,6 +24,7 @@ pub struct Listed {
     pub tokens_per_second: Option<f64>,
     pub bytes: Option<u64>,
     pub is_file: bool,
+    pub program: Option<&'static str>,
     pub error: Option<String>,
     pub download: Option<Download>,
 }

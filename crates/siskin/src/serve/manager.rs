@@ -1,23 +1,30 @@
-//! Downloads, plans, loads and removes models for the app's page.
+//! Downloads, plans, loads and removes models for the app's page, the commands and Ollama's routes.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use siskin_server::Refusal;
-use siskin_server::app::ModelManager;
+use siskin_server::app::{Description, ModelManager, PullState};
+use siskin_store::Found;
 use siskin_store::settings::LoadSettings;
 use siskin_text::SamplingDefaults;
 
+use super::descriptions;
+use super::directory::resolve;
 use super::downloads::Downloads;
 use super::listing::{self, Listed};
-use super::loader::{Command, Loader, ModelDetails, Selection, Status};
+use super::loader::{Loader, Resident, Selection, Status};
 use super::preferences::{Preferences, settings_of};
 use super::previews::Previews;
 use crate::advice::Internal;
 use crate::files::name_of;
-use crate::{Error, ErrorKind, LoadOptions, PlanParts, Resources, Result, Store};
+use crate::{Error, ErrorKind, PlanParts, Resources, Result, Store};
+
+/// Reading a model's headers, without building its tokenizer.
+const HEADER_BYTES: u64 = 32 << 20;
 
 pub struct Manager {
     pub store: Store,
@@ -32,11 +39,12 @@ pub struct Manager {
     disk_speed: OnceLock<Option<f64>>,
     /// The model that the server was started with, which alone gets the user's chat template.
     first: OnceLock<String>,
+    /// Whether each of the other programs' models runs, by its path and size.
+    verdicts: Mutex<HashMap<(PathBuf, u64), bool>>,
 }
 
 impl Manager {
-    pub fn new(store: Store, loader: &Arc<Loader>, flags: &LoadOptions) -> Arc<Self> {
-        let preferences = Preferences::new(store.home(), flags.clone());
+    pub fn new(store: Store, loader: &Arc<Loader>, preferences: Preferences) -> Arc<Self> {
         Arc::new(Self {
             downloads: Downloads::new(store.clone(), loader.clone()),
             store,
@@ -46,44 +54,56 @@ impl Manager {
             external_path: OnceLock::new(),
             disk_speed: OnceLock::new(),
             first: OnceLock::new(),
+            verdicts: Mutex::default(),
         })
     }
 
     /// Takes the model that the server is started with.
-    pub fn adopt(&self, path: &Path, options: LoadOptions) -> Selection {
-        let name = self.first.get_or_init(|| self.name_for_page(path)).clone();
-        Selection { name, path: path.into(), options }
-    }
-
-    /// The name by which the page knows it.
-    fn name_for_page(&self, path: &Path) -> String {
-        let name = name_of(path);
-        let installed = self.installed(&name).ok().and_then(|it| it.canonicalize().ok());
-        match installed.is_some() && installed == path.canonicalize().ok() {
-            true => name,
-            false => self.external_path.get_or_init(|| unambiguous(path)).display().to_string(),
+    pub fn adopt(&self, path: &Path) -> Result<Selection> {
+        let name = self.first.get_or_init(|| self.store.name_at(path));
+        if self.path_of(name).is_err() {
+            self.external_path.get_or_init(|| name.into());
         }
+        self.select(name, None)
     }
 
     /// Has this model loaded, or else the last one if that is still there.
     pub fn resume(&self, model: Option<&Path>) {
-        let given = model.map(|path| self.name_for_page(path));
-        if let Some(model) = given.or_else(|| self.preferences.lock().last_model()) {
-            let _ = self.load(&model, None);
+        let last = self.preferences.lock().last_model();
+        let selection =
+            model.map(|path| self.adopt(path)).or_else(|| Some(self.select(&last?, None)));
+        if let Some(Ok(selection)) = selection {
+            self.loader.choose(selection);
         }
     }
 
-    fn describe(&self, ModelDetails { plan, sampling, .. }: ModelDetails) -> Value {
-        let SamplingDefaults { temperature, top_k, top_p, min_p, repeat_penalty } = sampling;
+    /// The other programs' models that run. One that there is no memory to look at is left for later.
+    pub fn found(&self) -> Vec<Found> {
+        let (mut all, mut verdicts) = (Found::all(), self.verdicts.lock());
+        all.retain(|found| {
+            let key = (found.path.clone(), found.bytes);
+            let mut memory = self.loader.registry.ledger.reservation();
+            if !verdicts.contains_key(&key) && memory.reserve(HEADER_BYTES).is_ok() {
+                pollster::block_on(memory.granted());
+                verdicts.insert(key.clone(), found.runs());
+            }
+            verdicts.get(&key) == Some(&true)
+        });
+        all
+    }
+
+    fn details(&self, Resident { model, plan, .. }: Resident) -> Value {
+        let SamplingDefaults { temperature, top_k, top_p, min_p, repeat_penalty } =
+            model.served.preparer.text.sampling;
         let sampling = json!({
             "temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p,
             "repeat_penalty": repeat_penalty,
         });
-        let (registry, budget) = (&self.loader.registry, plan.budget_bytes);
-        let usage = registry.usage();
-        let usage =
-            json!({ "parts": PlanParts::new(&usage, budget), "expert_slots": usage.expert_slots });
-        json!({ "plan": plan, "usage": usage, "sampling": sampling, "activity": registry.activity() })
+        let mut usage = model.usage();
+        usage.program += self.loader.registry.ledger.balance().reserved;
+        let parts = PlanParts::new(&usage, plan.budget_bytes);
+        let usage = json!({ "parts": parts, "expert_slots": usage.expert_slots });
+        json!({ "plan": plan, "usage": usage, "sampling": sampling, "activity": model.activity() })
     }
 
     /// Replaces the catalog's estimate of the least memory where the page shows a plan's too. To
@@ -94,9 +114,7 @@ impl Manager {
             self.previews.lock().limits(&self.loader, selection).map(|it| it.least_load_bytes)
         };
         let least = match self.loader.status() {
-            Status::Ready(it, details) if it.name == model.name => {
-                Some(details.plan.least_load_bytes)
-            }
+            Status::Ready(it) if it.selection.name == model.name => Some(it.plan.least_load_bytes),
             Status::Failed(it, _) if it.name == model.name => plan_for(&it),
             Status::Idle | Status::Failed(..) if is_short => {
                 self.select(&model.name, None).ok().as_ref().and_then(plan_for)
@@ -107,15 +125,37 @@ impl Manager {
             (least.is_some(), least.or(model.least_memory_bytes));
     }
 
-    /// Once it is whole, it is loaded unless another is.
-    fn pull(self: &Arc<Self>, name: String, source: String) {
+    /// With `loads`, it is loaded once it is whole, unless another is.
+    fn pull(self: &Arc<Self>, name: String, source: String, loads: bool) {
         let app = self.clone();
         self.downloads.start(name, source, move |installed| {
             app.previews.lock().forget();
-            if let Ok(selection) = app.select(&installed.name, None) {
-                app.loader.load_if_idle(selection);
+            if loads
+                && let Status::Idle | Status::Failed(..) = app.loader.status()
+                && let Ok(selection) = app.select(&installed.name, None)
+            {
+                app.loader.choose(selection);
             }
         });
+    }
+
+    /// Returns the name that a source is installed under, and whether it is there already.
+    fn begin_download(
+        self: Arc<Self>,
+        model: String,
+        loads: bool,
+    ) -> Result<(String, bool), Refusal> {
+        let mut listed = Store::catalog().into_iter().map(|entry| entry.name);
+        let model =
+            listed.find(|name| name.eq_ignore_ascii_case(&model)).map_or(model, String::from);
+        // A pull that has yet to write anything is known only here.
+        let source = self.downloads.all().remove(&model).map_or(model, |it| it.source);
+        let name = self.store.0.name_for_download(&source).map_err(|it| refusal(it.public()))?;
+        if let Ok(Some(folder)) = self.store.0.find_own(&source) {
+            return Ok((self.store.name_at(&folder), true));
+        }
+        self.pull(name.clone(), source, loads);
+        Ok((name, false))
     }
 
     /// Only once it has loaded, so that one that crashes is not tried at every start.
@@ -123,17 +163,23 @@ impl Manager {
         self.preferences.lock().remember(Some(&loaded.name));
     }
 
-    fn select(&self, name: &str, choice: Option<LoadSettings>) -> Result<Selection> {
-        let (path, mut options) =
-            (self.path_of(name)?, self.preferences.lock().options(name, choice)?);
+    pub fn select(&self, name: &str, choice: Option<LoadSettings>) -> Result<Selection> {
+        let path = self.path_of(name)?;
+        let (mut options, keep_alive) = self.preferences.lock().options(name, choice)?;
         options.chat_template.take_if(|_| self.first.get().is_none_or(|first| first != name));
-        Ok(Selection { name: name.into(), path, options })
+        let served_name =
+            if self.external_path.get() == Some(&path) { name_of(&path) } else { name.into() };
+        Ok(Selection { name: name.into(), served_name, path, options, keep_alive })
     }
 
     fn path_of(&self, name: &str) -> Result<PathBuf> {
-        let external_path =
-            self.external_path.get().filter(|path| path.display().to_string() == name);
-        external_path.cloned().map_or_else(|| self.installed(name), Ok)
+        if let Some(path) =
+            self.external_path.get().filter(|path| path.display().to_string() == name)
+        {
+            return Ok(path.clone());
+        }
+        let found = || Found::all().into_iter().find(|it| it.name == name).map(|it| it.path);
+        self.installed(name).or_else(|error| found().ok_or(error))
     }
 
     fn installed(&self, name: &str) -> Result<PathBuf> {
@@ -142,6 +188,10 @@ impl Manager {
 }
 
 impl ModelManager for Manager {
+    fn home(&self) -> PathBuf {
+        self.store.home().into()
+    }
+
     fn status(&self) -> Value {
         match self.loader.status() {
             Status::Idle => json!({ "phase": "idle" }),
@@ -150,8 +200,9 @@ impl ModelManager for Manager {
                 let is_damaged = error.kind() == ErrorKind::Damaged;
                 json!({ "phase": "failed", "model": it.name, "error": error.command_message(), "is_damaged": is_damaged })
             }
-            Status::Ready(it, details) => {
-                json!({ "phase": "ready", "model": it.name, "loaded": self.describe(*details) })
+            Status::Ready(it) => {
+                let name = it.selection.name.clone();
+                json!({ "phase": "ready", "model": name, "loaded": self.details(*it) })
             }
         }
     }
@@ -159,8 +210,10 @@ impl ModelManager for Manager {
     fn list(&self) -> Value {
         let memory = self.loader.memory();
         let preferences = self.preferences.lock();
-        let (budget, problem) =
-            (preferences.flags().memory.unwrap_or(memory.spare), preferences.problem());
+        let settings = preferences.settings(None);
+        let budget = settings.as_ref().ok().and_then(|it| it.memory).unwrap_or(memory.spare);
+        let problem =
+            preferences.problem().or(settings.err().map(|it| it.command_message().into()));
         drop(preferences);
         let resources = Resources {
             memory_bytes: budget,
@@ -168,6 +221,13 @@ impl ModelManager for Manager {
             disk_bytes_per_second: *self.disk_speed.get_or_init(|| self.store.0.read_speed()),
         };
         let mut models = listing::all(&self.store, &self.downloads, &resources);
+        models.extend(self.found().into_iter().map(|Found { name, program, bytes, .. }| Listed {
+            name,
+            bytes: Some(bytes),
+            is_file: true,
+            program: Some(program),
+            ..Listed::default()
+        }));
         if let Some(path) = self.external_path.get() {
             let name = path.display().to_string();
             models.push(Listed { name, is_file: true, ..Listed::default() });
@@ -183,25 +243,20 @@ impl ModelManager for Manager {
         })
     }
 
-    fn download(self: Arc<Self>, model: String) -> Result<String, Refusal> {
-        let mut listed = Store::catalog().into_iter().map(|entry| entry.name);
-        let model =
-            listed.find(|name| name.eq_ignore_ascii_case(&model)).map_or(model, String::from);
-        // A pull that has yet to write anything is known only here.
-        let source = self.downloads.all().remove(&model).map_or(model, |it| it.source);
-        let name = self.store.0.name_for_download(&source).map_err(|it| refusal(it.public()))?;
-        if let Ok(Some(folder)) = self.store.0.find(&source) {
-            let message = format!("`{source}` is installed already, as `{}`.", name_of(&folder));
-            return Err(Refusal::bad_request(message));
+    fn download(self: Arc<Self>, source: String) -> Result<String, Refusal> {
+        match self.begin_download(source.clone(), true)? {
+            (name, false) => Ok(name),
+            (name, true) => {
+                Err(Refusal::bad_request(format!("`{source}` is installed already, as `{name}`.")))
+            }
         }
-        self.pull(name.clone(), source);
-        Ok(name)
     }
 
     fn repair(self: Arc<Self>, name: String) -> Result<(), Refusal> {
         self.installed(&name).map_err(refusal)?;
-        self.loader.release(&name);
-        self.pull(name.clone(), name);
+        self.loader.dismiss(&name);
+        self.loader.unload(&name);
+        self.pull(name.clone(), name, true);
         Ok(())
     }
 
@@ -214,7 +269,8 @@ impl ModelManager for Manager {
         if !was_begun && !self.store.unfinished().iter().any(|it| it == name) {
             self.installed(name).map_err(refusal)?;
         }
-        self.loader.release(name);
+        self.loader.dismiss(name);
+        self.loader.unload(name);
         self.previews.lock().forget();
         self.preferences.lock().forget(name);
         match self.store.remove(name) {
@@ -247,23 +303,66 @@ impl ModelManager for Manager {
         if let Some(choice) = choice {
             self.preferences.lock().choose(name, choice);
         }
-        self.loader.send(Command::Load(selection.into()));
+        self.loader.choose(selection);
         Ok(())
     }
 
     fn unload(&self) {
-        self.loader.send(Command::Unload);
+        match self.loader.status() {
+            Status::Idle => {
+                self.loader.default().iter().for_each(|it| self.loader.dismiss(&it.name))
+            }
+            Status::Loading(it) | Status::Failed(it, _) => self.loader.dismiss(&it.name),
+            Status::Ready(it) => self.loader.dismiss(&it.selection.name),
+        }
         self.preferences.lock().remember(None);
     }
 
     fn clear_prompts(&self) -> Result<(), String> {
         self.loader.clear_prompts().map_err(|error| error.command_message().into())
     }
-}
 
-/// A path that no installed model's name can be.
-fn unambiguous(path: &Path) -> PathBuf {
-    std::path::absolute(path).unwrap_or_else(|_| Path::new(".").join(path))
+    fn stop(&self, name: &str) -> Result<Vec<String>, Refusal> {
+        let mut models =
+            Vec::from_iter(self.loader.residents().into_iter().map(|it| it.0.selection));
+        if !name.is_empty() {
+            let own = resolve(&self.loader, Some(&self.store), name, false).map(|it| it.own).ok();
+            models.retain(|it| it.name == name || Some(&it.name) == own.as_ref());
+        }
+        models.iter().for_each(|it| self.loader.unload(&it.name));
+        Ok(models.into_iter().map(|it| it.served_name).collect())
+    }
+
+    fn shut_down(&self) {
+        self.loader.shut_down();
+    }
+
+    fn install(self: Arc<Self>, source: String) -> Result<String, Refusal> {
+        match self.store.0.look_up(&source) {
+            // A client may pull whatever it is about to use, and that may be Ollama's own.
+            Ok((name, _)) if self.installed(&name).is_ok() || !source.contains('/') => Ok(name),
+            _ => Ok(self.begin_download(source.trim_end_matches(":latest").into(), false)?.0),
+        }
+    }
+
+    fn pull_state(&self, name: &str) -> PullState {
+        match self.downloads.all().get(name) {
+            Some(download) => download.state(),
+            None => self
+                .path_of(name)
+                .map_or_else(|it| PullState::Failed(refusal(it)), |_| PullState::Done),
+        }
+    }
+
+    fn uninstall(&self, name: &str) -> Result<(), Refusal> {
+        self.remove(&self.store.0.look_up(name).map_err(|it| refusal(it.public()))?.0)
+    }
+
+    fn describe(&self, name: &str) -> Result<Description, Refusal> {
+        let name = resolve(&self.loader, Some(&self.store), name, true)?.own;
+        let selection = self.select(&name, None).map_err(refusal)?;
+        descriptions::describe(&self.loader, &mut self.previews.lock(), &selection).map_err(refusal)
+    }
 }
 
 fn refusal(error: Error) -> Refusal {

@@ -1,12 +1,16 @@
-//! The public server: its options, and the wiring of the HTTP side to the engine's thread.
+//! The public server: its options, and the wiring of the HTTP side to the loader.
 
+mod descriptions;
+mod directory;
 mod downloads;
 mod listing;
 mod loader;
+mod loading;
 mod manager;
 mod options;
 mod preferences;
 mod previews;
+mod restoration;
 mod shared;
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
@@ -15,13 +19,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use siskin_runtime::Epoch;
-use siskin_server::app::{Launcher, Secret};
+use siskin_server::app::{Launcher, ModelManager, Secret};
 use siskin_server::{Access, Settings, log_lines_to};
 
-use self::loader::{Command, Loader, Running, Selection};
+use self::directory::Directory;
+use self::loader::{Loader, Selection};
 use self::manager::Manager;
 pub use self::options::{PromptCache, ServeOptions};
+use self::preferences::Preferences;
 pub(crate) use self::shared::{Shared, load_shared};
+use crate::files::name_of;
 use crate::{Error, ErrorKind, LoadOptions, Result, Store};
 
 const MAX_QUEUE: usize = 4096;
@@ -29,7 +36,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(5);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const EXPIRY_CHECK: Duration = Duration::from_secs(60 * 60);
 
-/// A server for OpenAI's and Anthropic's protocols that has its port, and no model yet.
+/// A server for OpenAI's, Anthropic's and Ollama's protocols that has its port, and no model yet.
 #[derive(Debug)]
 pub struct Server {
     listener: TcpListener,
@@ -106,7 +113,8 @@ impl Server {
     }
 
     /// Loads a model as [`Model::load`](crate::Model::load) does, and serves it until Ctrl-C or
-    /// SIGTERM. `log` gets a line for each request, and never any of a prompt's text.
+    /// SIGTERM. It answers every request that names no other model of [`ServeOptions::store`].
+    /// `log` gets a line for each request, and never any of a prompt's text.
     pub fn run(
         self,
         model: impl AsRef<Path>,
@@ -114,26 +122,62 @@ impl Server {
         log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<()> {
         let _log = log_lines_to(log);
-        let loader = Loader::new(&self.options, load);
-        let app = self.options.store.clone().map(|store| Manager::new(store, &loader, load));
-        let first = match &app {
-            Some(app) => app.adopt(model.as_ref(), load.clone()),
+        let ((loader, manager), path) = (self.wire(load)?, model.as_ref());
+        let first = match &manager {
+            Some(manager) => manager.adopt(path)?,
             None => Selection {
-                name: String::new(),
-                path: model.as_ref().into(),
+                name: name_of(path),
+                served_name: name_of(path),
+                path: path.into(),
                 options: load.clone(),
+                keep_alive: Duration::MAX,
             },
         };
-        let running = loader.load(first)?;
-        let page =
-            app.as_ref().map_or(String::new(), |_| format!(", and the app at {}", self.page()));
-        let greeting = format!("Serving {} at http://{}/v1{page}", running.name, self.address);
-        self.serve(&loader, app, Some(running), &greeting)
+        let greeting = self.greeting(&first.served_name);
+        loader.choose(first);
+        loader.load_next(|_| ())?;
+        self.serve(&loader, manager, &greeting)
+    }
+
+    /// Serves the models of [`ServeOptions::store`], or else of [`Store::open`], each from when a
+    /// request names it until its keep-alive is over.
+    pub fn run_on_demand(
+        mut self,
+        load: &LoadOptions,
+        log: impl Fn(&str) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let _log = log_lines_to(log);
+        let (loader, manager) = self.wire_with_store(load)?;
+        let greeting = self.greeting("every model by its name");
+        self.serve(&loader, Some(manager), &greeting)
+    }
+
+    fn greeting(&self, models: &str) -> String {
+        let page = self.login.as_ref().map(|_| format!(", and the app at {}", self.page()));
+        format!("Serving {models} at http://{}/v1{}", self.address, page.unwrap_or_default())
+    }
+
+    fn wire(&self, load: &LoadOptions) -> Result<(Arc<Loader>, Option<Arc<Manager>>)> {
+        let Some(store) = self.options.store.clone() else {
+            return Ok((Loader::new(&self.options, load.memory), None));
+        };
+        let preferences = Preferences::new(store.clone(), load.clone(), &self.options);
+        let loader = Loader::new(&self.options, preferences.settings(None)?.memory);
+        Ok((loader.clone(), Some(Manager::new(store, &loader, preferences))))
+    }
+
+    fn wire_with_store(&mut self, load: &LoadOptions) -> Result<(Arc<Loader>, Arc<Manager>)> {
+        let store = self.options.store.clone().map_or_else(Store::open, Ok)?;
+        self.login.get_or_insert_with(|| login(&store, self.address));
+        self.options.store = Some(store);
+        let (loader, manager) = self.wire(load)?;
+        Loader::check_budget(loader.budget)?;
+        Ok((loader, manager.expect("there is a store")))
     }
 
     /// Refuses a budget in which [`Self::run_app`] could not even serve the page.
     pub fn check_app_budget(load: &LoadOptions) -> Result<()> {
-        Loader::check_budget(load)
+        Loader::check_budget(load.memory)
     }
 
     /// Serves the web app at once, and loads this model meanwhile, or else the one that the app had
@@ -145,16 +189,11 @@ impl Server {
         load: &LoadOptions,
         log: impl Fn(&str) + Send + Sync + 'static,
     ) -> Result<()> {
-        Self::check_app_budget(load)?;
-        let store = self.options.store.clone().map_or_else(Store::open, Ok)?;
-        self.options.store = Some(store.clone());
         let _log = log_lines_to(log);
-        let loader = Loader::new(&self.options, load);
-        self.login.get_or_insert_with(|| login(&store, self.address));
-        let app = Manager::new(store, &loader, load);
+        let (loader, app) = self.wire_with_store(load)?;
         app.resume(model);
         let greeting = format!("Siskin is at {}. Ctrl-C ends it.", self.page());
-        self.serve(&loader, Some(app), None, &greeting)
+        self.serve(&loader, Some(app), &greeting)
     }
 
     /// The web app's address, for a browser on this machine that has been let in.
@@ -174,13 +213,7 @@ impl Server {
         }
     }
 
-    fn serve(
-        self,
-        loader: &Arc<Loader>,
-        app: Option<Arc<Manager>>,
-        running: Option<Running>,
-        greeting: &str,
-    ) -> Result<()> {
+    fn serve(self, loader: &Arc<Loader>, app: Option<Arc<Manager>>, greeting: &str) -> Result<()> {
         let store = self.options.store.as_ref();
         let epoch = store.map_or_else(Epoch::default, |store| Epoch::read(&store.epoch()));
         let ServeOptions {
@@ -199,7 +232,8 @@ impl Server {
             keep_alive: KEEP_ALIVE,
             idle_timeout: IDLE_TIMEOUT,
             epoch,
-            app: app.as_ref().map(|app| siskin_server::app::routes(app.store.home(), app.clone())),
+            models: Arc::new(Directory { loader: loader.clone(), manager: app.clone() }),
+            manager: app.clone().map(|it| it as Arc<dyn ModelManager>),
         };
         let stopping = loader.clone();
         let stop = async move {
@@ -208,17 +242,20 @@ impl Server {
                 // The next time tries again what fails.
                 let _ = stopping.options.expire_prompts();
             }
-            stopping.send(Command::Stop);
+            stopping.shut_down();
         };
         let work = || {
             tracing::info!("{greeting}");
-            loader.run(running, |loaded| app.iter().for_each(|app| app.remember(loaded)))
+            loader.run(|loaded| app.iter().for_each(|app| app.remember(loaded)));
+            // The requests that this ends still get their errors.
+            loader.finish()
         };
         let ended = siskin_server::Server::new(self.listener, settings).run(
             loader.registry.clone(),
             stop,
             work,
         );
+        let _ = loader.finish();
         app.iter().for_each(|app| app.downloads.pause_all());
         ended.map_err(|error| {
             Error::new(ErrorKind::Io, format!("cannot start the server: {error}."))

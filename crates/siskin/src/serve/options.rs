@@ -1,5 +1,6 @@
 use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use siskin_runtime::CacheFolder;
 
@@ -44,8 +45,15 @@ pub struct ServeOptions {
     pub prompt_cache: PromptCache,
     /// Whether the model reasons when a request does not say.
     pub think: Option<bool>,
-    /// With a store, the web app is served at `/`. It manages that store's models, and keeps its
-    /// conversations there. By default there is none.
+    /// How long a model that a request has loaded stays without another. [`Duration::MAX`] is for
+    /// ever. By default as the store's settings say, or else 15 minutes.
+    pub keep_alive: Option<Duration>,
+    /// Whether the store's [settings](Store::settings) complete the options. By default they do.
+    pub uses_settings: bool,
+    /// Whether [`Device::Auto`](crate::Device::Auto) outranks them, as any other device does.
+    pub insists_on_device: bool,
+    /// With a store, a request can name any of its models, and the web app is served at `/`. That
+    /// manages those models, and keeps its conversations there. By default there is none.
     pub store: Option<Store>,
     /// The `siskin` command. With it, the app previews a plan for a GPU in another process. Without
     /// it, that brings the GPU's drivers into this one, where they take memory for good.
@@ -63,6 +71,9 @@ impl Default for ServeOptions {
             queue: 64,
             prompt_cache: PromptCache::default(),
             think: None,
+            keep_alive: None,
+            uses_settings: true,
+            insists_on_device: false,
             store: None,
             planner: None,
         }

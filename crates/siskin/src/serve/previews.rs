@@ -4,16 +4,17 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use siskin_engine::Reservation;
 use siskin_store::Location;
 use siskin_store::settings::LoadSettings;
 
-use super::loader::{Loader, Selection, Status};
+use super::loader::{Loader, Selection};
 use super::preferences::settings_of;
 use super::shared::for_many;
 use crate::advice::Internal;
 use crate::backends::Checks;
+use crate::files::reading_bytes;
 use crate::load::Described;
 use crate::working::{IDLE_DRIVER_BYTES, JOB_BYTES};
 use crate::{Error, ErrorKind, LoadOptions, Plan, Result, Routing};
@@ -49,7 +50,7 @@ impl Previews {
         let Some(planner) = loader.planner_for(&options) else {
             return Ok(json!(self.plan_here(loader, path, options)?));
         };
-        let is_loaded = matches!(loader.status(), Status::Ready(..));
+        let is_loaded = loader.has_residents();
         let _memory = is_loaded
             .then(|| loader.reserve("graphics drivers", IDLE_DRIVER_BYTES + JOB_BYTES))
             .transpose()?;
@@ -76,11 +77,12 @@ impl Previews {
         mut options: LoadOptions,
     ) -> Result<Plan> {
         let (overhead, mut loaded) = (loader.before_planning(&options)?, None);
-        if let Status::Ready(running, details) = loader.status() {
+        for (resident, _) in loader.residents() {
             // What is free on a card now leaves out what this process would give back.
-            let held = details.plan.gpu.as_ref().filter(|_| running.options.gpu_memory.is_none());
+            let Selection { options: running, path: running_path, .. } = resident.selection;
+            let held = resident.plan.gpu.as_ref().filter(|_| running.gpu_memory.is_none());
             options.gpu_memory = options.gpu_memory.or(held.map(|gpu| gpu.budget_bytes));
-            loaded = Some(details.described).filter(|_| running.path == *path);
+            loaded = loaded.or((running_path == path).then_some(resident.described));
         }
         let plan = |described: &mut Described| {
             described.overhead = overhead;
@@ -92,7 +94,7 @@ impl Previews {
         let latest = match self.latest.take().filter(|latest| latest.0 == *path) {
             Some(latest) => latest,
             None => {
-                let mut memory = loader.reserve("reading that model", JOB_BYTES)?;
+                let mut memory = loader.reserve("reading that model", reading_bytes(path))?;
                 let location = Location::at(path).map_err(Internal::public)?;
                 let described = Described::at(&location)?.for_planning().0;
                 memory.shrink_to(DESCRIBED_BYTES);
@@ -123,12 +125,15 @@ fn plan_in_subprocess(planner: &Path, model: &Path, options: &LoadOptions) -> Re
         Error::new(ErrorKind::Device, format!("cannot plan for a GPU: {cause}. Use --device cpu."))
     };
     let mut command = Command::new(planner);
-    command.args(["plan", "--json"]).args(flags.into_iter().flatten()).arg(model);
+    command.args(["plan", "--json", "--no-config"]).args(flags.into_iter().flatten()).arg(model);
     let output = command.stdin(Stdio::null()).output().map_err(|error| failed(&error))?;
     let log = String::from_utf8_lossy(&output.stderr);
     match log.lines().rev().find_map(|line| line.strip_prefix("error: ")) {
         _ if output.status.success() => {
-            serde_json::from_slice(&output.stdout).map_err(|it| failed(&it))
+            let mut plan: Map<_, _> =
+                serde_json::from_slice(&output.stdout).map_err(|it| failed(&it))?;
+            plan.shift_remove("settings");
+            Ok(plan.into())
         }
         Some(message) => Err(Error::new(ErrorKind::Device, message)),
         None => Err(failed(&output.status)),

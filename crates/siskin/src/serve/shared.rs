@@ -5,7 +5,7 @@ use std::path::Path;
 use siskin_runtime::{CacheGuard, DiskSettings, Epoch, Generation, PrefixCache, Scheduler, Served};
 
 use crate::files::{ModelFiles, name_of};
-use crate::load::Described;
+use crate::load::{Described, Needs};
 use crate::model::Loaded;
 use crate::working::Overhead;
 use crate::{Error, ErrorKind, LoadOptions, Plan, PromptCache, Result};
@@ -33,9 +33,10 @@ pub fn load_shared(
     cache: PromptCache,
     epoch: Epoch,
     overhead: Overhead,
+    admit: &dyn Fn(Needs) -> Result<()>,
 ) -> Result<Shared> {
     let Loaded { scheduler, preparer, files, plan, described } =
-        Loaded::open(path, &for_many(options), overhead)?;
+        Loaded::open(path, &for_many(options), overhead, admit)?;
     let spec = &described.spec;
     let Plan { device, passed_over, context, parallel, .. } = &plan;
     for reason in passed_over {
@@ -60,7 +61,12 @@ pub fn load_shared(
                 .advise("Use --prompt-cache memory.", "Use `PromptCache::Memory`.")
         })?;
     }
-    let served = Served { name: name_of(path), preparer: preparer?, thinking: None, system: None };
+    let served = Served {
+        name: name_of(path),
+        preparer: preparer?,
+        thinking: None,
+        system: options.system.clone(),
+    };
     let guard = CacheGuard { files: files.stamps.clone(), epoch };
     Ok(Shared {
         scheduler: scheduler.with_cache(prefix_cache).with_guard(guard),

@@ -145,6 +145,9 @@ impl Siskin {
             .env("SISKIN_HOME", self.home.path())
             .env_remove("HUGGING_FACE_HUB_TOKEN")
             .env("HF_TOKEN_PATH", self.home.path().join("no-token"))
+            .env("HF_HUB_CACHE", self.home.path().join("huggingface"))
+            .env("OLLAMA_MODELS", self.home.path().join("ollama"))
+            .env("HOME", self.home.path())
             .env("HF_ENDPOINT", &self.endpoint)
             .env("NO_PROXY", "*");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());

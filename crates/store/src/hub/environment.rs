@@ -52,14 +52,23 @@ fn saved_token() -> Option<String> {
 }
 
 /// It is under `~/.cache` on every system.
-fn token_file() -> Option<PathBuf> {
+fn home() -> Option<PathBuf> {
     let cache = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    let home = || path("HF_HOME").or_else(|| Some(cache()?.join("huggingface")));
+    path("HF_HOME").or_else(|| Some(cache()?.join("huggingface")))
+}
+
+fn token_file() -> Option<PathBuf> {
     path("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))
 }
 
+/// The folder of downloaded repositories.
+pub fn cache() -> Option<PathBuf> {
+    let named = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
+    named.or_else(|| Some(home()?.join("hub")))
+}
+
 /// A `~` is left in a variable that no shell has set, such as a service's.
-fn path(name: &str) -> Option<PathBuf> {
+pub fn path(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(variable(name)?);
     match path.strip_prefix("~") {
         Ok(rest) => Some(env::home_dir()?.join(rest)),

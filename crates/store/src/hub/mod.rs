@@ -10,8 +10,10 @@ mod retry;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::path::PathBuf;
 
 use hex::FromHex;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -20,7 +22,7 @@ use siskin_model::{Folder, stays_inside};
 
 use self::client::{Client, Fetch};
 use self::download::Download;
-pub use self::environment::endpoint;
+pub use self::environment::{cache, endpoint, path as path_variable};
 use self::response::{content_range, header};
 use self::retry::Failure;
 use crate::{Error, Reporter, Result};
@@ -81,13 +83,12 @@ impl<'a> Repository<'a> {
         let Listing { sha, siblings } =
             client.persist(list).map_err(|source| Error::Hub { id: id.into(), source })??;
 
-        let is_commit = !sha.is_empty() && sha.bytes().all(|byte| byte.is_ascii_hexdigit());
         let names = siblings.iter().filter_map(|file| file.rfilename.strip_prefix(subfolder));
         Ok(Self {
             names: names.filter(|name| stays_inside(name)).map(String::from).collect(),
             client,
             id: id.into(),
-            revision: if is_commit { sha } else { revision.into() },
+            revision: if is_commit(&sha) { sha } else { revision.into() },
             subfolder: subfolder.into(),
             sizes: Memo::default(),
             hashes: Memo::default(),
@@ -113,6 +114,23 @@ impl<'a> Repository<'a> {
             Ok(FromHex::from_hex(tag.trim_start_matches("W/").trim_matches('"')).ok())
         };
         self.hashes.get(name, || self.client.persist(ask))
+    }
+
+    /// The very same file in Hugging Face's cache, if that has it whole: under this commit, or
+    /// under its hash.
+    pub fn cached(&self, name: &str) -> io::Result<Option<PathBuf>> {
+        let folder = cache().map(|it| it.join(format!("models--{}", self.id.replace('/', "--"))));
+        let Some(folder) = folder.filter(|folder| folder.is_dir()) else { return Ok(None) };
+        let size = self.size(name)?;
+        let is_whole = |path: &PathBuf| path.metadata().is_ok_and(|file| Some(file.len()) == size);
+        let path = folder.join("snapshots").join(&self.revision).join(&self.subfolder).join(name);
+        if is_commit(&self.revision) && is_whole(&path) {
+            return Ok(Some(path));
+        }
+        Ok(self
+            .sha256(name)?
+            .map(|hash| folder.join("blobs").join(hex::encode(hash)))
+            .filter(is_whole))
     }
 }
 
@@ -150,8 +168,16 @@ impl Folder for Repository<'_> {
 
     fn open(&self, name: &str, range: Range<u64>) -> io::Result<Box<dyn Read + '_>> {
         let size = self.size(name)?.ok_or(io::ErrorKind::NotFound)?;
+        if let Some(mut file) = self.cached(name)?.and_then(|path| File::open(path).ok()) {
+            file.seek(SeekFrom::Start(range.start))?;
+            return Ok(Box::new(file.take(range.end.saturating_sub(range.start))));
+        }
         Ok(Box::new(Download::new(&self.client, self.locate(name), size, range)))
     }
+}
+
+fn is_commit(revision: &str) -> bool {
+    !revision.is_empty() && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// Answers about files, each of which is asked for once.

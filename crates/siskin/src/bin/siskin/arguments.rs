@@ -1,11 +1,12 @@
 use std::num::NonZero;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::input;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, ValueEnum};
 use clap_complete::Shell;
-use siskin::{Device, Draft, Io, LoadOptions, Quantize, Routing, Store};
+use siskin::{Device, Draft, Io, LoadOptions, Quantize, Routing, Settings, Store};
 
 /// Runs language models far larger than memory.
 #[derive(Parser)]
@@ -19,13 +20,13 @@ pub enum Command {
     App(App),
     /// Answer a prompt, or chat if there is none. Pulls the model if needed
     Run(Run),
-    /// Serve a model to OpenAI's and Anthropic's clients
+    /// Serve every model by its name to OpenAI's, Anthropic's and Ollama's clients
     Serve(Serve),
     /// Answer a file of requests in OpenAI's batch format, or carry on with one
     Batch(Batch),
     /// Install a model, finish installing it, or repair it
     Pull(Pull),
-    /// Show the installed models, the size of the prompt cache, and the catalog
+    /// Show the installed models, other programs' models, the size of the prompt cache, and the catalog
     List,
     /// Check an installed model against its checksums
     Verify {
@@ -71,25 +72,37 @@ pub struct Load {
 }
 
 impl Load {
-    pub fn options(&self) -> LoadOptions {
-        self.flags.options()
+    /// The flags, completed by what the app has applied and by `config.toml`.
+    pub fn settings(&self) -> siskin::Result<Settings> {
+        // A model that is given by its path needs no data folder.
+        let Some(store) = Store::open().ok().filter(|_| !self.flags.no_config) else {
+            return Ok(self.flags.settings());
+        };
+        let name = store.find(&self.model)?.map_or(self.model.clone(), |path| store.name_at(&path));
+        store.settings(Some(&name), self.flags.settings())
+    }
+
+    pub fn options(&self) -> siskin::Result<LoadOptions> {
+        let mut options = self.flags.options();
+        self.settings()?.apply(&mut options);
+        Ok(options)
     }
 }
 
 #[derive(Args)]
 pub struct LoadFlags {
     /// The most memory for the whole process, such as 2GiB [default: what is available]
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Loading")]
+    #[arg(long, value_name = "SIZE", value_parser = Settings::parse_size, help_heading = "Loading")]
     memory: Option<u64>,
     /// The most memory on a graphics card, such as 6GiB [default: what is free]
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Loading")]
+    #[arg(long, value_name = "SIZE", value_parser = Settings::parse_size, help_heading = "Loading")]
     gpu_memory: Option<u64>,
     /// The most tokens in a prompt and its answer [default: 4096, or more as fits]
     #[arg(long, value_name = "N", help_heading = "Loading")]
     context: Option<NonZero<usize>>,
-    /// Where to compute: auto, cpu, gpu, or cuda, vulkan or metal with an optional :INDEX
-    #[arg(long, default_value = "auto", help_heading = "Loading")]
-    device: Device,
+    /// Where to compute: auto, cpu, gpu, or cuda, vulkan or metal with an optional :INDEX [default: auto]
+    #[arg(long, help_heading = "Loading")]
+    pub device: Option<Device>,
     /// Compute threads on the CPU [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Loading")]
     threads: Option<NonZero<usize>>,
@@ -108,6 +121,9 @@ pub struct LoadFlags {
     /// A Jinja chat template for this model, in place of its own
     #[arg(long, value_name = "FILE", value_parser = text_of, requires = "model", help_heading = "Loading")]
     chat_template: Option<String>,
+    /// Pass over config.toml, and what was applied in the app
+    #[arg(long, help_heading = "Loading")]
+    pub no_config: bool,
 }
 
 fn text_of(path: &str) -> Result<String, String> {
@@ -115,13 +131,18 @@ fn text_of(path: &str) -> Result<String, String> {
 }
 
 impl LoadFlags {
+    fn settings(&self) -> Settings {
+        let mut settings = Settings::default();
+        (settings.memory, settings.gpu_memory) = (self.memory, self.gpu_memory);
+        (settings.context, settings.device, settings.threads) =
+            (self.context, self.device, self.threads);
+        settings
+    }
+
+    /// Of the flags alone.
     pub fn options(&self) -> LoadOptions {
         let mut options = LoadOptions::default();
-        options.memory = self.memory;
-        options.gpu_memory = self.gpu_memory;
-        options.context = self.context.map(NonZero::get);
-        options.device = self.device;
-        options.threads = self.threads.map(NonZero::get);
+        self.settings().apply(&mut options);
         options.io = self.io;
         options.draft = self.draft;
         options.routing = self.routing;
@@ -190,10 +211,12 @@ pub struct App {
 
 #[derive(Args)]
 pub struct Serve {
-    #[command(flatten)]
-    pub load: Load,
+    /// A model that stays loaded, and answers the requests that name no other
+    pub model: Option<String>,
     #[command(flatten)]
     pub serving: Serving,
+    #[command(flatten)]
+    pub load: LoadFlags,
 }
 
 #[derive(Args)]
@@ -219,11 +242,14 @@ pub struct Serving {
     /// The most requests that wait; the next is answered 429
     #[arg(long, value_name = "N", default_value = "64")]
     pub queue: usize,
+    /// How long a model that a request has loaded stays without another: such as 5s, 0 or forever [default: 15m]
+    #[arg(long, value_name = "TIME", value_parser = Settings::parse_keep_alive, allow_hyphen_values = true)]
+    pub keep_alive: Option<Duration>,
     /// Where to keep what has been computed of prompts
     #[arg(long, value_name = "WHERE", default_value = "disk")]
     pub prompt_cache: CachePlace,
     /// The most disk for that
-    #[arg(long, value_name = "SIZE", value_parser = size, default_value = "8GiB")]
+    #[arg(long, value_name = "SIZE", value_parser = Settings::parse_size, default_value = "8GiB")]
     pub prompt_cache_size: u64,
     #[command(flatten)]
     pub thinking: Thinking,
@@ -365,37 +391,4 @@ where
     PossibleValuesParser::new(choices.map(|choice| choice.0)).try_map(move |name| {
         choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("unknown")
     })
-}
-
-/// `G` and `GiB` are powers of two, and `GB` is a power of ten.
-fn size(text: &str) -> Result<u64, &'static str> {
-    const FORM: &str = "give a number and a unit, such as 2GiB, 1.5GB or 600MiB";
-    let (number, unit) = text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).ok_or(FORM)?);
-    let unit = unit.trim().to_ascii_lowercase();
-    let power = "bkmgt".find(&unit[..1]).ok_or(FORM)? as i32;
-    let base: f64 = match (&unit[1..], power) {
-        ("", _) | ("i" | "ib", 1..) => 1024.0,
-        ("b", 1..) => 1000.0,
-        _ => return Err(FORM),
-    };
-    let bytes = number.trim().parse::<f64>().map_err(|_| FORM)? * base.powi(power);
-    if (1.0..1e18).contains(&bytes) { Ok(bytes as u64) } else { Err(FORM) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::size;
-
-    #[test]
-    fn sizes_need_a_unit_and_take_the_usual_spellings() {
-        for text in ["2GiB", "2G", "2 gib", "2048MiB", "2Gi", "2147483648B"] {
-            assert_eq!(size(text), Ok(2 << 30), "{text}");
-        }
-        assert_eq!([size("1.5GB"), size("2gb")], [Ok(1_500_000_000), Ok(2_000_000_000)]);
-        for text in
-            ["", "2048", "GiB", "-1G", "0M", "2 potatoes", "2Gé", "1e3M", "2bb", "nanG", "1,5G"]
-        {
-            assert!(size(text).is_err(), "{text}");
-        }
-    }
 }

@@ -24,7 +24,7 @@ pub fn bench(arguments: Bench) -> Result {
     options.draft_acceptance = arguments.draft_acceptance;
     options.warm = arguments.warm;
     options.concurrency = arguments.concurrency.get();
-    let mut load = arguments.load.options();
+    let mut load = arguments.load.options()?;
     if options.concurrency > 1 {
         load.parallel = Some(options.concurrency);
     }

@@ -118,6 +118,10 @@ pub fn list() -> Result {
     } else {
         write!(out, "{}", table(["NAME", "SIZE", "SOURCE"], &installed))?;
     }
+    let found = store.found().into_iter().map(|it| [it.name, size(it.bytes), it.program.into()]);
+    if let found @ [_, ..] = &Vec::from_iter(found)[..] {
+        write!(out, "\n{}", table(["RUNS IN PLACE", "SIZE", "FROM"], found))?;
+    }
     if let names @ [_, ..] = &store.unfinished()[..] {
         writeln!(out, "\nUnfinished, for `siskin pull` or `siskin rm`: {}", names.join(", "))?;
     }

@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::num::NonZero;
 
 use serde::Serialize;
-use siskin::{DeviceInfo, Devices, Plan, PlanParts};
+use siskin::{DeviceInfo, Devices, Plan, PlanParts, Setting};
 
 use crate::{Result, arguments, input, models};
 
@@ -30,11 +30,14 @@ pub fn devices(json: bool) -> Result {
 }
 
 pub fn plan(arguments::Plan { load, parallel, json }: arguments::Plan) -> Result {
-    let mut options = load.options();
+    let mut options = load.options()?;
     options.parallel = parallel;
     let plan = models::store_for(&load.model)?.plan(&load.model, &options)?;
+    let settings = load.settings()?;
     if json {
-        return print_json(&plan);
+        let mut report = serde_json::to_value(&plan)?;
+        report["settings"] = serde_json::to_value(settings.origins())?;
+        return print_json(&report);
     }
     models::note_passed_over(&plan);
     writeln!(stdout(), "{} on {}, decoding at the end of the context", plan.family, plan.device)?;
@@ -49,7 +52,27 @@ pub fn plan(arguments::Plan { load, parallel, json }: arguments::Plan) -> Result
         (title, dense) = ("On the host\n", "those that the GPU has no room for".into());
     }
     let budgets = [plan.budget_bytes, plan.least_budget_bytes];
-    print_parts(&plan, title, &plan.parts, dense, plan.expert_slots, budgets)
+    print_parts(&plan, title, &plan.parts, dense, plan.expert_slots, budgets)?;
+    print_origins(&plan, settings.origins())
+}
+
+fn print_origins(plan: &Plan, settings: &[Setting]) -> Result {
+    let mut out = stdout().lock();
+    writeln!(out)?;
+    for Setting { name, value, origin, .. } in settings {
+        writeln!(out, "{name:15}{value:>13}  from {origin}")?;
+    }
+    let chosen = [
+        ("memory", format!("{} MiB", plan.budget_bytes >> 20), "from what is available"),
+        ("context", plan.context.to_string(), "as fits the budget"),
+        ("device", "auto".into(), "by default"),
+    ];
+    for (name, value, reason) in
+        chosen.iter().filter(|it| settings.iter().all(|set| set.name != it.0))
+    {
+        writeln!(out, "{name:15}{value:>13}  {reason}")?;
+    }
+    Ok(())
 }
 
 fn print_parts(
@@ -82,7 +105,7 @@ fn print_parts(
 pub fn score(arguments: arguments::Score) -> Result {
     let text = arguments.text.as_deref().map(input::text).transpose()?;
     let ids = arguments.tokens.as_deref().map(input::tokens).transpose()?;
-    let mut model = models::load(&arguments.load.model, &arguments.load.options(), false)?;
+    let mut model = models::load(&arguments.load.model, &arguments.load.options()?, false)?;
     let tokens = ids.map_or_else(|| model.tokenize(text.as_deref().unwrap_or_default()), Ok)?;
     let score = model.score(&tokens, arguments.batch.map(NonZero::get))?;
     if arguments.json || text.is_none() {

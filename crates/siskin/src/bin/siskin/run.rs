@@ -40,7 +40,7 @@ pub fn run(arguments: Run) -> Result {
         .into());
     }
 
-    let mut loading = load.options();
+    let mut loading = load.options()?;
     loading.checkpoints = chats;
     let mut answerer =
         Answerer { model: models::load(&load.model, &loading, quiet)?, options, quiet };

@@ -9,7 +9,7 @@ use siskin::{
 };
 use tempfile::TempPath;
 
-use crate::arguments::{self, App, CachePlace, Serve, Serving};
+use crate::arguments::{self, App, CachePlace, LoadFlags, Serve, Serving};
 use crate::{Result, models, note};
 
 /// How many ports after the usual one the app tries. Windows reserves them by the hundred.
@@ -18,7 +18,7 @@ const SPARE_PORTS: u16 = 1000;
 const BROWSER_START: Duration = Duration::from_secs(15);
 
 pub fn app(App { model, no_browser, serving, load }: App) -> Result {
-    let (mut options, mut load) = (serve_options(&serving)?, load.options());
+    let (mut options, mut load) = (serve_options(&serving, &load)?, load.options());
     load.parallel = serving.parallel;
     Server::check_app_budget(&load)?;
     // Nobody has to know the port of a page that opens by itself, but a bookmark needs the same one.
@@ -68,19 +68,24 @@ fn copy_for_snaps(launcher: &Path) -> Option<TempPath> {
     Some(copy.into_temp_path())
 }
 
-pub fn serve(Serve { load, serving }: Serve) -> Result {
-    let (server, mut options) = (Server::bind(&serve_options(&serving)?)?, load.options());
+pub fn serve(Serve { model, serving, load }: Serve) -> Result {
+    let (server, mut options) = (Server::bind(&serve_options(&serving, &load)?)?, load.options());
     options.parallel = serving.parallel;
-    Ok(server.run(models::find(&load.model, false)?, &options, |line| note(line))?)
+    Ok(match model {
+        Some(model) => server.run(models::find(&model, false)?, &options, |line| note(line)),
+        None => server.run_on_demand(&options, |line| note(line)),
+    }?)
 }
 
-fn serve_options(serving: &Serving) -> Result<ServeOptions> {
+fn serve_options(serving: &Serving, load: &LoadFlags) -> Result<ServeOptions> {
     let mut options = ServeOptions::default();
     (options.host, options.api_key) = (serving.host.clone(), serving.api_key.clone());
     options.port = serving.port.unwrap_or(options.port);
     (options.allowed_hosts, options.allowed_origins) =
         (serving.allow_host.clone(), serving.allow_origin.clone());
     (options.queue, options.think) = (serving.queue, serving.thinking.choice());
+    (options.uses_settings, options.insists_on_device) = (!load.no_config, load.device.is_some());
+    options.keep_alive = serving.keep_alive;
     options.prompt_cache = match serving.prompt_cache {
         CachePlace::Off => PromptCache::Off,
         CachePlace::Memory => PromptCache::Memory,
@@ -96,7 +101,7 @@ fn serve_options(serving: &Serving) -> Result<ServeOptions> {
 pub fn batch(arguments: arguments::Batch) -> Result {
     let arguments::Batch { load, input, output, parallel, thinking, quiet } = arguments;
     let batch = Batch::open(input, &output)?;
-    let (mut loading, mut options) = (load.options(), BatchOptions::default());
+    let (mut loading, mut options) = (load.options()?, BatchOptions::default());
     (loading.parallel, options.think) = (parallel, thinking.choice());
     let model = models::find(&load.model, quiet)?;
     let mut progress = batch.progress();

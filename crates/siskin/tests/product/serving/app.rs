@@ -12,7 +12,7 @@ use crate::hub::with_hub;
 use crate::support::{Siskin, fixture, read_json, text};
 
 pub const CONVERSATION: &str = "/app/conversations/0123456789abcdef01234567";
-const OWNERS_ONLY: [(&str, &str); 15] = [
+const OWNERS_ONLY: [(&str, &str); 20] = [
     ("GET", "/app/live"),
     ("GET", "/app/models"),
     ("GET", "/app/conversations"),
@@ -28,6 +28,11 @@ const OWNERS_ONLY: [(&str, &str); 15] = [
     ("POST", "/app/plan"),
     ("POST", "/app/load"),
     ("POST", "/app/unload"),
+    ("GET", "/app/process"),
+    ("POST", "/app/stop"),
+    ("POST", "/app/shut-down"),
+    ("POST", "/api/pull"),
+    ("DELETE", "/api/delete"),
 ];
 
 pub fn app(siskin: &Siskin, flags: &[&str]) -> (Serving, Owner) {
@@ -212,8 +217,8 @@ fn clients_follow_the_model_that_is_loaded() {
     let (server, owner) = app(&siskin, &["--context=8192"]);
     let (client, request) =
         (server.client, hello(CHAT, json!({ "max_tokens": 4, "temperature": 0 })));
-    client.post(CHAT, &request).refuses(503, &["no model is loaded"]);
-    assert_eq!(client.get("/v1/models").json()["data"], json!([]));
+    client.post(CHAT, &request).refuses(400, &["`model`", "no model is loaded"]);
+    assert_eq!(client.get("/v1/models").json()["data"][0]["id"], "other");
 
     owner.ask("/app/download", &json!({ "model": "granite" }));
     ready(&owner, "granite");
@@ -235,7 +240,7 @@ fn clients_follow_the_model_that_is_loaded() {
     ready(&owner, "granite");
     assert_eq!(client.ask(CHAT, &request)["choices"], first["choices"]);
     owner.ask("/app/remove", &json!({ "model": "granite" }));
-    client.post(CHAT, &request).refuses(503, &["no model is loaded"]);
+    client.post(CHAT, &request).refuses(400, &["`model`", "no model is loaded"]);
     assert!(!siskin.home.path().join("models/granite").exists());
 }
 

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use siskin::{Device, ErrorKind, GenerateOptions, Prompt};
 
-use super::app::{app, ready, with_models};
+use super::app::{app, with_models};
 use super::client::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, eventually, hello};
 use super::process::{Serving, prose};
 use crate::installs::edit_safetensors;
@@ -168,12 +168,15 @@ fn health_fails_while_the_engine_does() {
 }
 
 #[test]
-fn health_fails_while_no_model_is_loaded() {
+fn a_model_that_a_request_loaded_is_loaded_anew_after_a_change() {
     let siskin = with_models(&["granite"]);
-    let (server, owner) = app(&siskin, &[]);
-    assert_unhealthy(&server, "no model is loaded");
-    owner.ask("/app/load", &json!({ "model": "granite" }));
-    ready(&owner, "granite");
+    let (server, mut body) = (Serving::command(&siskin, &["serve"]), request());
+    body["model"] = "granite".into();
+    let before = server.client.ask(CHAT, &body);
+    siskin.succeeds(&["rm", "granite"]);
+    server.client.post(CHAT, &body).refuses(404, &["siskin pull granite"]);
+    siskin.succeeds(&["pull", "gemma4/hf", "--name=granite"]);
+    assert_ne!(server.client.ask(CHAT, &body)["choices"], before["choices"]);
     assert_eq!(server.client.get("/health").json(), json!({ "status": "ok" }));
 }
 

@@ -43,7 +43,8 @@ impl Answer {
 
     /// Expects an error whose message has these words.
     pub fn refuses(&self, status: u16, words: &[&str]) {
-        let message = self.json()["error"]["message"].to_string();
+        let error = self.json()["error"].take();
+        let message = error.get("message").unwrap_or(&error).to_string();
         assert!(
             self.status == status && words.iter().all(|it| message.contains(it)),
             "{words:?}: {self:?}"

@@ -11,6 +11,8 @@ mod erasure;
 mod evaluations;
 mod fields;
 mod guards;
+mod management;
+mod models;
 mod ollama_answers;
 mod owner;
 mod process;

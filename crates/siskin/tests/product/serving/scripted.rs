@@ -8,8 +8,14 @@ use std::time::Duration;
 use serde_json::json;
 use siskin_engine::Error;
 use siskin_model::LocalFolder;
-use siskin_runtime::{Ending, Epoch, Generation, Job, Preparer, Registry, Reuse, Served, Task};
-use siskin_server::{Access, Server, Settings, log_lines_to};
+use siskin_runtime::{
+    Ending, Epoch, Generation, Job, LoadedModel, Preparer, Registry, Reuse, Served, Task,
+    Unavailable,
+};
+use siskin_server::{
+    Access, ModelEntry, Models, PendingLease, Refusal, Residency, Server, Settings, Wanted,
+    log_lines_to,
+};
 use siskin_text::{Text, Tokenizer};
 
 use super::client::{Client, PATIENCE};
@@ -36,6 +42,35 @@ pub struct Scripted {
     script: Arc<Mutex<String>>,
     prompts: Receiver<String>,
     log: Receiver<String>,
+}
+
+/// It answers to any name.
+struct OnlyModel(Arc<LoadedModel>);
+
+impl Models for OnlyModel {
+    fn lease(&self, _: &Wanted) -> Result<PendingLease, Refusal> {
+        let (sender, pending) = tokio::sync::oneshot::channel();
+        drop(sender.send(Ok(self.0.lease())));
+        Ok(pending)
+    }
+
+    fn retire(&self, _: &str) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    fn list(&self) -> Vec<ModelEntry> {
+        let Served { name, preparer, .. } = &*self.0.served;
+        let loaded = Some(Residency { context: preparer.context, ..Residency::default() });
+        vec![ModelEntry { name: name.clone(), loaded, ..ModelEntry::default() }]
+    }
+
+    fn resolve(&self, _: &str) -> Result<String, Refusal> {
+        Ok(self.0.served.name.clone())
+    }
+
+    fn check_health(&self) -> Result<(), Unavailable> {
+        Ok(())
+    }
 }
 
 pub fn text() -> Arc<Text> {
@@ -116,7 +151,8 @@ impl Scripted {
             thinking: None,
             system,
         };
-        let (script, jobs) = (scripted.script.clone(), registry.register(served.into(), capacity));
+        let (model, jobs) = LoadedModel::new(served, capacity, Arc::default());
+        let script = scripted.script.clone();
         let engine = move || {
             while let Ok(Job::Generate(tokens, mut generation)) = jobs.recv() {
                 let show = |&token: &u32| match text.tokenizer.is_added(token) {
@@ -143,7 +179,8 @@ impl Scripted {
             keep_alive: Duration::from_millis(200),
             idle_timeout: IDLE_TIMEOUT,
             epoch: Epoch::default(),
-            app: None,
+            models: Arc::new(OnlyModel(model)),
+            manager: None,
         };
         std::thread::spawn(move || {
             let _log = log_lines_to(move |line| drop(logged.send(line.to_string())));
