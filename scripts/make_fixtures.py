@@ -15,6 +15,7 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from fixtures.drafters import write_drafters
 from fixtures.families import FAMILIES
 from fixtures.formats import write_formats
 from fixtures.real import REPOSITORIES, write_real
@@ -25,6 +26,7 @@ WRITERS: dict[str, Callable[[], None]] = {
     "formats": write_formats,
     **{name: partial(write_family, name) for name in FAMILIES},
     "split": write_split,
+    "drafters": write_drafters,
     **{name: partial(write_real, name) for name in REPOSITORIES},
 }
 
@@ -33,7 +35,7 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", metavar="name")
-    names = parser.parse_args().names or ["formats", *FAMILIES, "split"]
+    names = parser.parse_args().names or ["formats", *FAMILIES, "split", "drafters"]
     if unknown := set(names) - set(WRITERS):
         parser.error(f"there is no fixture {unknown.pop()}")
 

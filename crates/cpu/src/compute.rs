@@ -1,6 +1,7 @@
 //! A loaded model: its scratch, its KV caches, and the parts of the forward pass.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use siskin_engine::{
@@ -8,7 +9,7 @@ use siskin_engine::{
     Purpose, Result, ScratchSizes,
 };
 use siskin_model::graph::Value;
-use siskin_model::{CacheLayout, Graph, Mixer, MixerCommon, VocabSlice};
+use siskin_model::{CacheLayout, Graph, Mixer, MixerCommon, Spec, VocabSlice};
 use siskin_pager::HostSlot;
 
 use crate::UBATCH;
@@ -45,6 +46,10 @@ impl Backend for Cpu {
 
     const PHASES_AGREE: bool = true;
 
+    fn for_spec(&self, spec: Arc<Spec>) -> Result<Self> {
+        Self::new(spec, self.machine.threads.count(), self.machine.isa)
+    }
+
     fn load(mut self, vectors: Vec<Vec<f32>>, plan: &Plan) -> Result<CpuCompute> {
         self.machine.vectors = vectors;
         let most_rows =
@@ -69,12 +74,27 @@ fn empty_cache(cpu: &Cpu, context: usize) -> Result<Vec<LayerCache>> {
 }
 
 impl CpuCompute {
-    /// `layer` is that whose caches it has, if it has any.
-    fn graph(&mut self, graph: &Graph, layer: usize, slot: Option<&HostSlot>, batch: &Batch) {
+    /// Makes some caches of the batch's sequences ready for its rows.
+    fn grow(&mut self, caches: Range<usize>, batch: &Batch) -> Result<()> {
+        for span in &batch.spans {
+            for cache in &mut self.caches[span.sequence][caches.clone()] {
+                cache.grow(span.position(span.rows.end))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Only a mixer has a use for its `layer`.
+    fn graph(
+        &mut self,
+        graph: &Graph,
+        [layer, first_cache]: [usize; 2],
+        slot: Option<&HostSlot>,
+        batch: &Batch,
+    ) {
         let Self { cpu: Cpu { spec, machine }, scratch, counting, caches, tentative, .. } = self;
         for start in (0..batch.rows()).step_by(UBATCH) {
-            let (ubatch, first_cache) =
-                (start..batch.rows().min(start + UBATCH), spec.caches_of(layer).start);
+            let ubatch = start..batch.rows().min(start + UBATCH);
             let run = GraphRun { spec, machine, layer, first_cache, slot, batch, ubatch, counting };
             graph.ops.iter().for_each(|op| run.op(op, scratch, caches, tentative));
         }
@@ -86,7 +106,7 @@ impl CpuCompute {
         let Cpu { spec, machine } = &*cpu;
         let cache = spec.caches_of(layer).start;
         let (rows, hidden_size, mixer) =
-            (batch.rows(), spec.hidden_size, &spec.layers[layer].mixer);
+            (batch.rows(), batch.hidden_size, &spec.layers[layer].mixer);
         let MixerCommon { norm, output, output_norm, branch_scale, .. } =
             mixer.common().expect("it is no graph");
         scratch.input.fill_normed(machine, &scratch.residual, &counting[..rows], norm);
@@ -159,10 +179,6 @@ impl KvStore for CpuCompute {
         Ok(())
     }
 
-    fn rewinds_states(&self) -> bool {
-        true
-    }
-
     fn rewind(&mut self, sequence: usize, rows: usize) {
         self.tentative.take_back(sequence, rows);
     }
@@ -196,6 +212,7 @@ impl Compute for CpuCompute {
         }
         self.rows = batch.rows();
         self.cpu.machine.phase = batch.phase;
+        self.cpu.machine.hidden_size = batch.hidden_size;
         Ok(())
     }
 
@@ -212,15 +229,16 @@ impl Compute for CpuCompute {
     }
 
     fn run_graph(&mut self, graph: &Graph, slot: Option<&HostSlot>, batch: &Batch) -> Result<()> {
-        self.graph(graph, 0, slot, batch);
+        let caches = self.cpu.spec.drafter_caches();
+        self.grow(caches.clone(), batch)?;
+        self.graph(graph, [0, caches.start], slot, batch);
         Ok(())
     }
 
     fn embed(&mut self, slice: &VocabSlice, slot: &HostSlot, rows: &[(u32, u32)]) -> Result<()> {
-        let weights = Weights::in_slot(&slice.matrix, slot);
+        let (weights, width) = (Weights::in_slot(&slice.matrix, slot), slice.matrix.columns);
         for &(row, token) in rows {
-            let residual = &mut self.scratch.residual[row as usize * self.cpu.spec.hidden_size..]
-                [..self.cpu.spec.hidden_size];
+            let residual = &mut self.scratch.residual[row as usize * width..][..width];
             weights.decode_row(token as usize, residual);
             residual.iter_mut().for_each(|value| *value *= self.cpu.spec.embedding_scale);
         }
@@ -239,25 +257,26 @@ impl Compute for CpuCompute {
         batch: &Batch,
     ) -> Result<impl FeedForward<HostSlot> + use<'a>> {
         let spec = self.cpu.spec.clone();
-        for span in &batch.spans {
-            for cache in &mut self.caches[span.sequence][spec.caches_of(layer)] {
-                cache.grow(span.position(span.rows.end))?;
-            }
-        }
+        let caches = spec.caches_of(layer);
+        self.grow(caches.clone(), batch)?;
         match &spec.layers[layer].mixer {
-            Mixer::Graph(graph) => self.graph(graph, layer, Some(slot), batch),
+            Mixer::Graph(graph) => self.graph(graph, [layer, caches.start], Some(slot), batch),
             _ => self.fused_mixer(layer, slot, batch),
         }
         let Self { cpu, scratch, counting, .. } = self;
         Ok(Layer { cpu, scratch, counting, rows: batch.rows(), index: layer })
     }
 
-    fn head<'a>(&'a mut self, rows: &[u32]) -> Result<impl Head<'a, HostSlot> + use<'a>> {
+    fn head<'a>(
+        &'a mut self,
+        head: &'a siskin_model::Head,
+        rows: &[u32],
+    ) -> Result<impl Head<'a, HostSlot> + use<'a>> {
         let Scratch { residual, input, .. } = &mut self.scratch;
         // The head never has rows enough to repay unpacking its weights.
         self.cpu.machine.phase = Phase::Decode;
-        input.fill_normed(&self.cpu.machine, residual, rows, self.cpu.spec.head.norm);
-        Ok(CpuHead(self))
+        input.fill_normed(&self.cpu.machine, residual, rows, head.norm);
+        Ok(CpuHead(self, head))
     }
 
     fn bandwidth(&self, slots: &[&HostSlot]) -> Option<f64> {
@@ -273,7 +292,7 @@ impl Compute for CpuCompute {
 }
 
 /// Its normed input is in the scratch.
-struct CpuHead<'a>(&'a mut CpuCompute);
+struct CpuHead<'a>(&'a mut CpuCompute, &'a siskin_model::Head);
 
 impl<'a> Head<'a, HostSlot> for CpuHead<'a> {
     fn project(&mut self, slice: &VocabSlice, slot: &HostSlot) -> Result<()> {
@@ -292,7 +311,7 @@ impl<'a> Head<'a, HostSlot> for CpuHead<'a> {
         let CpuCompute { cpu: Cpu { spec, machine }, scratch, logits, .. } = self.0;
         let logits = &mut logits[..scratch.input.rows() * spec.vocabulary];
         machine.threads.each(logits.chunks_mut(1 << 14), |part| {
-            rowwise::softcap(machine.isa, part, spec.head.scale, spec.head.softcap);
+            rowwise::softcap(machine.isa, part, self.1.scale, self.1.softcap);
         });
         Ok(logits)
     }

@@ -52,7 +52,8 @@ impl FeedForward<HostSlot> for Layer<'_> {
         if let Some(gate) = &dense.output_gate {
             matmul(machine, input, [Matmul::new(gate, slot, rows, router)]);
         }
-        for (rows, output) in rows.chunks(UBATCH).zip(branch.chunks_mut(UBATCH * spec.hidden_size))
+        for (rows, output) in
+            rows.chunks(UBATCH).zip(branch.chunks_mut(UBATCH * machine.hidden_size))
         {
             let buffers = MlpBuffers { input, projected, intermediate };
             run_mlps(machine, self.counting, &dense.mlp, buffers, vec![(rows, slot, output)]);
@@ -65,14 +66,14 @@ impl FeedForward<HostSlot> for Layer<'_> {
         let Scratch { residual, input, sum, .. } = self.scratch;
         let norm = spec.experts(self.index).norm;
         input.fill_normed(machine, residual, &self.counting[..self.rows], norm);
-        sum[..self.rows * spec.hidden_size].fill(0.0);
+        sum[..self.rows * machine.hidden_size].fill(0.0);
         Experts(self)
     }
 
     fn finish(self) -> Result<()> {
         let Cpu { spec, machine } = self.cpu;
         let Scratch { residual, branch, sum, router, .. } = self.scratch;
-        let (layer, hidden_size) = (&spec.layers[self.index], spec.hidden_size);
+        let (layer, hidden_size) = (&spec.layers[self.index], machine.hidden_size);
         let scale = layer.merge.residual_scale.map_or(1.0, |scale| machine.vectors[scale.0][0]);
         let rows = residual[..self.rows * hidden_size].chunks_exact_mut(hidden_size);
         let rows =
@@ -111,7 +112,7 @@ impl ExpertSum<HostSlot> for Experts<'_, '_> {
         let mut free = &mut staged[..];
         // From the last staged row back, so that each split leaves the earlier offsets as they are.
         let work = work.iter().rev().map(|expert| {
-            let output = free.split_off_mut(expert.first_staged * spec.hidden_size..);
+            let output = free.split_off_mut(expert.first_staged * machine.hidden_size..);
             (expert.rows, expert.slot, output.expect("experts come in the order of their rows"))
         });
         let buffers = MlpBuffers { input, projected, intermediate };
@@ -121,8 +122,9 @@ impl ExpertSum<HostSlot> for Experts<'_, '_> {
 
     fn accumulate(&mut self, rows: &[u32], weights: &[f32]) -> Result<()> {
         const TASK_ROWS: usize = 16;
-        let Cpu { spec, machine } = self.0.cpu;
-        let (Scratch { staged, sum, .. }, hidden_size) = (&mut *self.0.scratch, spec.hidden_size);
+        let machine = &self.0.cpu.machine;
+        let (Scratch { staged, sum, .. }, hidden_size) =
+            (&mut *self.0.scratch, machine.hidden_size);
         let tasks =
             sum[..self.0.rows * hidden_size].chunks_mut(TASK_ROWS * hidden_size).enumerate();
         machine.threads.each(tasks, |(task, sums)| {

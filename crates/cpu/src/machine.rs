@@ -11,6 +11,7 @@ pub struct Machine {
     pub isa: Isa,
     pub phase: Phase,
     pub vectors: Vec<Vec<f32>>,
+    /// The batch's, as the phase is.
     pub hidden_size: usize,
     pub epsilon: f32,
 }

@@ -45,7 +45,7 @@ KERNEL(THREADS) conv(const Launch<ConvParams, DeltaHeads> l) {
         value = sum * sigmoid(sum);
     }
     UNROLL for (u32 age = 0; age < MAX_TAPS; age++) {
-        if (age + 1 < taps) history[age * channels] = window[age];
+        if (age + 1 < taps && l.p.commits) history[age * channels] = window[age];
     }
 }
 
@@ -88,7 +88,7 @@ KERNEL(THREADS) delta_rule(const Launch<DeltaRuleParams, DeltaHeads> l) {
         if (lane == 0) l.scratch[p.output + row * s.value_width() + value_lane] = output * query_scale;
     }
     UNROLL for (u32 at = 0; at < OWN; at++) {
-        if (has(at)) state[at * WARP] = column[at];
+        if (has(at) && p.commits) state[at * WARP] = column[at];
     }
 }
 

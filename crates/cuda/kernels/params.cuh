@@ -106,6 +106,7 @@ struct ConvParams {
     u32 rows;
     u32 state;
     u32 fresh;
+    u32 commits;
 };
 
 struct DeltaRuleParams {
@@ -118,6 +119,7 @@ struct DeltaRuleParams {
     u32 rows;
     u32 state;
     u32 fresh;
+    u32 commits;
 };
 
 struct GatedNormParams {

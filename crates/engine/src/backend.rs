@@ -13,9 +13,10 @@
 //! both, and must not change the answer.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use siskin_model::graph::Value;
-use siskin_model::{CacheLayout, Graph, VocabSlice};
+use siskin_model::{CacheLayout, Graph, Spec, VocabSlice};
 use siskin_pager::Slot;
 
 use crate::{Batch, Choice, Footprint, Plan, Result};
@@ -37,11 +38,16 @@ pub trait Backend: Footprint {
         [cosine, sine]
     }
 
+    /// The same device for another model.
+    fn for_spec(&self, spec: Arc<Spec>) -> Result<Self>
+    where
+        Self: Sized;
+
     /// Takes the model's small tensors, and sets up the plan's scratch and KV caches.
     fn load(self, vectors: Vec<Vec<f32>>, plan: &Plan) -> Result<Self::Compute>;
 }
 
-/// The caches of the plan's sequences, numbered as in [`Spec::caches`](siskin_model::Spec::caches).
+/// The caches of the plan's sequences, numbered as in [`Spec::caches`].
 pub trait KvStore {
     /// The entries that a cache holds before it wraps around.
     fn entries(&self, layout: CacheLayout) -> usize;
@@ -63,15 +69,10 @@ pub trait KvStore {
         bytes: &[u8],
     ) -> Result<()>;
 
-    /// Whether [`Self::rewind`] works on recurrent states.
-    fn rewinds_states(&self) -> bool {
-        false
-    }
-
     /// Takes back a sequence's last `rows`, but not its first, of the decode batch that has just run.
     /// That batch had [`LOGIT_ROWS`](crate::LOGIT_ROWS) rows at most. Keys and values need nothing
     /// done, since later rows overwrite them.
-    fn rewind(&mut self, _sequence: usize, _rows: usize) {}
+    fn rewind(&mut self, sequence: usize, rows: usize);
 
     /// Says that a sequence needs `length` positions, before any of them is written. With none, nothing
     /// is left of what it held.
@@ -114,7 +115,7 @@ pub trait Compute: KvStore + Send {
     /// Runs a prologue or an epilogue. `slot` has its unit, if it has one.
     fn run_graph(&mut self, graph: &Graph, slot: Option<&Self::Slot>, batch: &Batch) -> Result<()>;
 
-    /// Starts the residual of each `(row of the batch, row of the slice)`.
+    /// Starts the residual, as wide as the slice, of each `(row of the batch, row of the slice)`.
     fn embed(&mut self, slice: &VocabSlice, slot: &Self::Slot, rows: &[(u32, u32)]) -> Result<()>;
 
     /// Runs a layer's router ahead of its mixer, to tell which experts to prefetch. Returns its logits,
@@ -130,7 +131,11 @@ pub trait Compute: KvStore + Send {
     ) -> Result<impl FeedForward<Self::Slot> + use<'a, Self>>;
 
     /// Starts the logits of at most [`LOGIT_ROWS`](crate::LOGIT_ROWS) rows.
-    fn head<'a>(&'a mut self, rows: &[u32]) -> Result<impl Head<'a, Self::Slot> + use<'a, Self>>;
+    fn head<'a>(
+        &'a mut self,
+        head: &'a siskin_model::Head,
+        rows: &[u32],
+    ) -> Result<impl Head<'a, Self::Slot> + use<'a, Self>>;
 
     /// The bytes a second at which the device can merely read these slots, if it can tell.
     fn bandwidth(&self, _slots: &[&Self::Slot]) -> Option<f64> {

@@ -2,7 +2,7 @@ use std::ops::Range;
 
 use siskin_model::{Attention, Rope};
 
-use crate::Backend;
+use crate::{Backend, LOGIT_ROWS};
 
 /// Chooses the kernels. The two round differently, unless a back end's
 /// [phases agree](crate::Backend::PHASES_AGREE). Either takes any number of a sequence's rows.
@@ -30,6 +30,8 @@ impl Span {
 #[derive(Debug)]
 pub struct Batch {
     pub phase: Phase,
+    /// Of the residual: the model's, or its drafter's.
+    pub hidden_size: usize,
     pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
     /// For each rope, row and pair: the cosine and the sine. They are computed here because a
@@ -38,17 +40,20 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// The ropes turn each row as if it were `lead` positions further on.
     pub(crate) fn new<B: Backend>(
         phase: Phase,
+        hidden_size: usize,
         tokens: Vec<u32>,
         spans: Vec<Span>,
         ropes: &[Rope],
+        lead: usize,
     ) -> Self {
         let table = |Rope { frequencies, magnitude, lag, .. }: &Rope| {
             let mut table = Vec::with_capacity(tokens.len() * frequencies.len());
             for span in &spans {
-                for position in span.rows.clone().map(|row| span.position(row).saturating_sub(*lag))
-                {
+                for row in span.rows.clone() {
+                    let position = (span.position(row) + lead).saturating_sub(*lag);
                     let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
                     table.extend(angles.map(|angle| B::cos_sin(angle).map(|it| it * magnitude)));
                 }
@@ -56,7 +61,7 @@ impl Batch {
             table
         };
         let rotations = ropes.iter().map(table).collect();
-        Self { phase, tokens, spans, rotations }
+        Self { phase, hidden_size, tokens, spans, rotations }
     }
 
     pub fn rows(&self) -> usize {
@@ -72,6 +77,14 @@ impl Batch {
     pub fn locate(&self, row: usize) -> (usize, usize) {
         let span = &self.spans[self.spans.partition_point(|span| span.rows.end <= row)];
         (span.sequence, span.position(row))
+    }
+
+    /// Whether some of a span's rows may be [taken back](crate::KvStore::rewind) after this batch.
+    pub fn may_rewind(&self, sequence: usize) -> bool {
+        let has_drafts = |span: &Span| span.sequence == sequence && span.rows.len() > 1;
+        self.phase == Phase::Decode
+            && self.rows() <= LOGIT_ROWS
+            && self.spans.iter().any(has_drafts)
     }
 
     /// The furthest that any row is in its sequence.

@@ -1,6 +1,6 @@
 use std::time::Instant;
 
-use siskin_model::{Layer, UnitId};
+use siskin_model::UnitId;
 use siskin_pager::{Pool, Slot, Traffic};
 
 use crate::{Breakdown, Plan, Result};
@@ -49,10 +49,8 @@ impl<S: Slot> DenseWeights<S> {
         Ok(())
     }
 
-    /// Names the units that will be used next, which are `first` and then the layers', and starts
-    /// to read the streamed ones.
-    pub fn announce(&mut self, first: impl IntoIterator<Item = UnitId>, layers: &[Layer]) {
-        let units = first.into_iter().chain(layers.iter().flat_map(Layer::units));
+    /// Names the units that will be used next, and starts to read the streamed ones.
+    pub fn announce(&mut self, units: impl Iterator<Item = UnitId>) {
         let streamed =
             units.map(|unit| unit.0).filter(|&unit| self.resident.resident(unit).is_none());
         self.upcoming = streamed.collect();

@@ -113,6 +113,7 @@ impl<B: Backend> Engine<B> {
                 spec,
                 compute,
                 weights,
+                is_drafting: false,
             },
             sequences: vec![Sequence::new(&groups); plan.sequences],
             groups,
@@ -212,7 +213,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn enter(&mut self, batch: &Batch, more_bytes: usize) -> Result<()> {
-        self.rows = batch.rows();
+        (self.rows, self.forward.is_drafting) = (batch.rows(), false);
         self.divide(more_bytes);
         self.forward.compute.begin(batch)?;
         self.forward.weights.dense.fill()
@@ -248,9 +249,11 @@ impl<B: Backend> Executor for Engine<B> {
         }
         assert!((1..=self.plan.chunk).contains(&tokens.len()), "the step fits the plan");
 
-        let batch = Batch::new::<B>(phase, tokens, spans, &self.ropes);
+        let hidden_size = self.forward.spec.hidden_size;
+        let batch = Batch::new::<B>(phase, hidden_size, tokens, spans, &self.ropes, 0);
         self.enter(&batch, 0)?;
         self.look_up(&batch)?;
+        self.forward.weights.experts.begin(&self.forward.spec, &batch);
         self.forward.embed(&batch)?;
         self.current = Some(Unfinished { batch, layer: 0 });
         Ok(())
@@ -282,7 +285,7 @@ impl<B: Backend> Executor for Engine<B> {
     fn advance(&mut self) -> Result<bool> {
         let Unfinished { batch, layer } = self.current.take().expect("a step has begun");
         self.forward.layer(layer, &batch)?;
-        if layer + 1 < self.forward.spec.layers.len() {
+        if layer + 1 < self.plan.layers {
             self.current = Some(Unfinished { batch, layer: layer + 1 });
             return Ok(true);
         }
@@ -291,6 +294,37 @@ impl<B: Backend> Executor for Engine<B> {
             self.sequences[span.sequence].extend(&batch.tokens[span.rows], as_prefilled);
         }
         Ok(false)
+    }
+
+    fn has_drafter(&self) -> bool {
+        self.forward.spec.drafter.is_some()
+    }
+
+    fn draft(&mut self, inputs: &[InputSpan]) -> Result<()> {
+        inputs.iter().try_for_each(|&input| self.check(input))?;
+        self.pause()?;
+        let spec = self.forward.spec.clone();
+        let drafter = spec.drafter.as_ref().expect("the model has a drafter");
+        let (mut tokens, mut spans) = (Vec::new(), Vec::new());
+        for (row, input) in inputs.iter().enumerate() {
+            let sequence = &mut self.sequences[input.sequence];
+            let end = sequence.written + if drafter.advances { input.tokens.len() } else { 0 };
+            sequence.allocated = sequence.allocated.max(end);
+            self.forward.compute.resize(input.sequence, sequence.allocated)?;
+            tokens.extend(input.tokens.last());
+            spans.push(Span {
+                sequence: input.sequence,
+                rows: row..row + 1,
+                first_position: end - 1,
+            });
+        }
+        let (phase, lead) = (Phase::Decode, usize::from(!drafter.advances));
+        let batch = Batch::new::<B>(phase, drafter.hidden_size, tokens, spans, &self.ropes, lead);
+        self.enter(&batch, 0)?;
+        self.forward.is_drafting = true;
+        self.forward.embed(&batch)?;
+        (drafter.first_layer..spec.layers.len())
+            .try_for_each(|layer| self.forward.layer(layer, &batch))
     }
 
     fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {
@@ -338,8 +372,7 @@ impl<B: Backend> KvCache for Engine<B> {
     }
 
     fn rewindable_until(&self, length: usize) -> usize {
-        let rewinds_states = self.forward.compute.rewinds_states();
-        let limiting = self.groups.iter().filter(|group| !(group.is_recurrent && rewinds_states));
+        let limiting = self.groups.iter().filter(|group| !group.is_recurrent);
         limiting.map(|group| group.truncatable_until(length)).fold(usize::MAX, usize::min)
     }
 
@@ -443,7 +476,7 @@ impl<B: Backend> Monitor for Engine<B> {
     fn expert_map(&self) -> Vec<Vec<ExpertState>> {
         let Forward { spec, weights, profiler, .. } = &self.forward;
         let ExpertCache { pool, unseen_uses, .. } = &weights.experts;
-        let layers = spec.layers.iter().enumerate().filter_map(|(index, layer)| {
+        let layers = spec.layers[..spec.depth()].iter().enumerate().filter_map(|(index, layer)| {
             // A device that chooses by itself does not tell.
             let used = if *unseen_uses > 0 { &[] } else { profiler.latest(index) };
             let state = |(expert, unit): (usize, &UnitId)| ExpertState {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use siskin_model::{Graph, Spec};
+use siskin_model::{Graph, Pass, Spec, VocabSlice};
 use siskin_pager::Slot;
 
 use crate::dense::DenseWeights;
@@ -19,21 +19,29 @@ pub struct Forward<C: Compute> {
     /// By phase, if experts are prefetched at all.
     pub prefetch: Option<[Prefetch; 2]>,
     pub profiler: Profiler,
+    /// Whether the latest batch is the drafter's.
+    pub is_drafting: bool,
+}
+
+fn pass(spec: &Spec, is_drafting: bool) -> Pass<'_> {
+    spec.draft_pass().filter(|_| is_drafting).unwrap_or_else(|| spec.model_pass())
 }
 
 impl<C: Compute> Forward<C> {
     pub fn layer(&mut self, index: usize, batch: &Batch) -> Result<()> {
         let before = self.weights.experts.traffic();
         let prediction_time = self.prefetch_experts(index, batch)?;
-        let Self { spec, compute, weights, prefetch, profiler } = self;
+        let Self { spec, compute, weights, prefetch, profiler, is_drafting } = self;
         let (Weights { dense, experts }, layer) = (weights, &spec.layers[index]);
+        let pass = pass(spec, *is_drafting);
+        let next = spec.layers[..pass.layers.end].get(index + 1);
 
         let mut rest = dense.with(layer.mixer.unit(), |slot| compute.mix(index, slot, batch))?;
         profiler.lap(Stage::Attention, dense, experts);
 
         let mut routing = None;
         if let Some(moe) = &layer.experts {
-            let next = spec.layers.get(index + 1).and_then(|it| prefetch.and(it.experts.as_ref()));
+            let next = next.and_then(|it| prefetch.and(it.experts.as_ref()));
             let next_router = next.map(|next| dense.resident(next.router.unit));
             let router = dense.resident(moe.router.unit);
             routing = experts.route(moe, router, next_router, &mut rest, batch)?;
@@ -54,12 +62,13 @@ impl<C: Compute> Forward<C> {
             }
         }
         rest.finish()?;
-        run_graph(layer.epilogue.as_ref(), compute, dense, batch)
+        run_graph(layer.epilogue.as_ref(), compute, dense, batch)?;
+        run_graph(pass.epilogue.filter(|_| next.is_none()), compute, dense, batch)
     }
 
     pub fn embed(&mut self, batch: &Batch) -> Result<()> {
-        let Self { spec, compute, weights: Weights { dense, experts }, .. } = self;
-        let slices = &spec.embedding;
+        let Self { spec, compute, weights: Weights { dense, .. }, is_drafting, .. } = self;
+        let (slices, pass) = (&spec.embedding, pass(spec, *is_drafting));
         let mut lookups = vec![Vec::new(); slices.len()];
         for (row, &token) in batch.tokens.iter().enumerate() {
             let slice = slices.partition_point(|slice| slice.first_token <= token as usize) - 1;
@@ -67,34 +76,37 @@ impl<C: Compute> Forward<C> {
         }
         let needed = || slices.iter().zip(&lookups).filter(|(_, rows)| !rows.is_empty());
 
-        let prologue = spec.prologue.as_ref().and_then(|graph| graph.unit);
-        dense.announce(needed().map(|(slice, _)| slice.unit).chain(prologue), &spec.layers);
+        let prologue = pass.prologue.and_then(|graph| graph.unit);
+        let first = needed().map(|(slice, _)| slice.unit).chain(prologue);
+        dense.announce(first.chain(spec.units_from(&pass, pass.layers.start)));
         for (slice, rows) in needed() {
             dense.with(slice.unit, |slot| compute.embed(slice, slot, rows))?;
         }
-        experts.begin(spec, batch);
-        run_graph(spec.prologue.as_ref(), compute, dense, batch)
+        run_graph(pass.prologue, compute, dense, batch)
     }
 
     pub fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {
-        let Self { spec, compute, weights, profiler, .. } = self;
-        run_head(spec, weights, profiler, compute.head(rows)?, Head::finish)
+        let Self { spec, compute, weights, profiler, is_drafting, .. } = self;
+        let head = pass(spec, *is_drafting).head;
+        run_head(&head.slices, weights, profiler, compute.head(head, rows)?, Head::finish)
     }
 
     pub fn shortlists(&mut self, rows: &[u32]) -> Result<Vec<Shortlist>> {
-        let Self { spec, compute, weights, profiler, .. } = self;
-        run_head(spec, weights, profiler, compute.head(rows)?, Head::shortlists)
+        let Self { spec, compute, weights, profiler, is_drafting, .. } = self;
+        let head = pass(spec, *is_drafting).head;
+        run_head(&head.slices, weights, profiler, compute.head(head, rows)?, Head::shortlists)
     }
 
     /// Starts to read the streamed weights from this layer on.
     pub fn announce_from(&mut self, layer: usize) {
-        self.weights.dense.announce([], &self.spec.layers[layer..]);
+        self.weights.dense.announce(self.spec.units_from(&self.spec.model_pass(), layer));
     }
 
     /// A mixer changes the residual little, so the router can name most experts before it.
     /// Returns what that took, if it was for reading from the disk.
     fn prefetch_experts(&mut self, index: usize, batch: &Batch) -> Result<Option<Duration>> {
-        let Self { spec, compute, weights: Weights { dense, experts }, prefetch, profiler } = self;
+        let Self { spec, compute, weights: Weights { dense, experts }, prefetch, profiler, .. } =
+            self;
         profiler.lap(None, dense, experts);
         let (Some(moe), Some(prefetch)) = (&spec.layers[index].experts, prefetch) else {
             return Ok(None);
@@ -123,15 +135,15 @@ fn run_graph<C: Compute>(
 }
 
 fn run_head<'a, S: Slot, H: Head<'a, S>, T>(
-    spec: &Spec,
+    slices: &[VocabSlice],
     Weights { dense, experts }: &mut Weights<S>,
     profiler: &mut Profiler,
     mut head: H,
     finish: impl FnOnce(H) -> Result<T>,
 ) -> Result<T> {
     profiler.lap(None, dense, experts);
-    dense.announce(spec.head.slices.iter().map(|slice| slice.unit), &[]);
-    for slice in &spec.head.slices {
+    dense.announce(slices.iter().map(|slice| slice.unit));
+    for slice in slices {
         dense.with(slice.unit, |slot| head.project(slice, slot))?;
     }
     let result = finish(head);

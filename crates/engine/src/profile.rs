@@ -84,16 +84,17 @@ impl Profiler {
         let size = |unit: UnitId| storage.units[unit.0].iter().map(|it| it.length).sum::<u64>();
         let mut bytes = ByStage::default();
         bytes[Stage::Head] = spec.head.slices.iter().map(|slice| size(slice.unit)).sum();
-        let mut layers = Vec::new();
-        for layer in &spec.layers {
+        for layer in &spec.layers[..spec.depth()] {
             bytes[Stage::Attention] += size(layer.mixer.unit());
             bytes[Stage::Dense] += layer.dense.as_ref().map_or(0, |dense| size(dense.unit));
             if let Some(experts) = &layer.experts {
                 bytes[Stage::Router] += size(experts.router.unit);
                 bytes[Stage::Experts] += experts.router.top_k as u64 * size(experts.units[0]);
             }
-            layers.push(LayerProfile::new(layer.experts.as_ref().map_or(0, |it| it.units.len())));
         }
+        let experts =
+            spec.layers.iter().map(|it| it.experts.as_ref().map_or(0, |it| it.units.len()));
+        let layers = Vec::from_iter(experts.map(LayerProfile::new));
         Self {
             latest: vec![Vec::new(); layers.len()],
             profile: Profile { times: ByStage::default(), bytes, layers },

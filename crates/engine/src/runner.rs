@@ -64,6 +64,12 @@ pub trait Executor {
     /// Runs the step's next layer, and tells whether more remain.
     fn advance(&mut self) -> Result<bool>;
 
+    fn has_drafter(&self) -> bool;
+
+    /// Runs the drafter on the last token of each span, as a step with a row for each. A span has the token
+    /// that was sampled after its sequence's last step, and those that the calls since have drafted.
+    fn draft(&mut self, spans: &[InputSpan]) -> Result<()>;
+
     /// The logits of up to [`LOGIT_ROWS`](crate::LOGIT_ROWS) rows of the finished step.
     fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]>;
 

@@ -119,7 +119,7 @@ impl Footprint for Gpu {
 
     fn can_address(&self, context: usize, sequences: usize) -> bool {
         let most_pages = self.device.properties().max_buffer_bytes / self.geometry.page_bytes;
-        (0..self.spec.layers.len())
+        (0..self.geometry.counts.len())
             .all(|layer| sequences * self.geometry.layer_pages(layer, context) <= most_pages)
     }
 

@@ -1,6 +1,7 @@
 //! A loaded model: its recorder, its KV caches, and the parts of the forward pass.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use siskin_engine::{
@@ -8,7 +9,7 @@ use siskin_engine::{
     Result,
 };
 use siskin_model::graph::Value;
-use siskin_model::{CacheLayout, Graph, Merge, Mixer, VocabSlice};
+use siskin_model::{CacheLayout, Graph, Merge, Mixer, Spec, VocabSlice};
 
 use crate::buffer::Region;
 use crate::feed_forward::{Layer, Prediction};
@@ -22,6 +23,7 @@ use crate::recorder::Recorder;
 use crate::residual::Branch;
 use crate::scratch::Scratch;
 use crate::slot::GpuSlot;
+use crate::tentative::TentativeRuns;
 use crate::watchdog::mixer_row_work;
 use crate::{Gpu, Kernel, trigonometry};
 
@@ -32,6 +34,7 @@ pub struct GpuCompute {
     /// Of the batch.
     rows: usize,
     prediction: Option<Prediction>,
+    tentative: TentativeRuns,
 }
 
 impl Backend for Gpu {
@@ -45,13 +48,25 @@ impl Backend for Gpu {
         trigonometry::cos_sin(angle)
     }
 
+    fn for_spec(&self, spec: Arc<Spec>) -> Result<Self> {
+        let (in_place, pin_limit) = (self.in_place, self.pin_limit.clone());
+        Ok(Self { in_place, pin_limit, ..Self::new(spec, self.device.clone(), true)? })
+    }
+
     fn load(self, vectors: Vec<Vec<f32>>, plan: &Plan) -> Result<GpuCompute> {
         let scratch = Scratch::new(&self.spec, plan.chunk);
         let table_words = plan.sequences * self.geometry.sequence_table_words(plan.context);
         let recorder = Recorder::new(self.device.clone(), scratch, &vectors, table_words)?;
         let (geometry, tables) = (self.geometry.clone(), recorder.lasting_tables());
         let kv = KvPool::new(&*self.device, geometry, plan.context, plan.sequences, tables)?;
-        Ok(GpuCompute { gpu: self, recorder, kv, rows: 0, prediction: None })
+        Ok(GpuCompute {
+            gpu: self,
+            recorder,
+            kv,
+            rows: 0,
+            prediction: None,
+            tentative: TentativeRuns::default(),
+        })
     }
 }
 
@@ -72,10 +87,11 @@ impl GpuCompute {
             (&spec.layers[layer].mixer, batch.rows(), spec.caches_of(layer).start);
         let common = mixer.common().expect("it is no graph");
         let normed = recorder.normed(spec, common.norm, rows);
+        let has_delta = mixer.delta().is_some();
         let row_work = mixer_row_work(mixer, batch.last_position(), batch.phase);
-        for ubatch in recorder.ubatches(rows, row_work, recorder.scratch.ubatch) {
+        for ubatch in recorder.mixer_ubatches(batch, has_delta, row_work, recorder.scratch.ubatch) {
             recorder.begin_work(row_work * ubatch.len() as u64, &[slot])?;
-            let skipped = ubatch.start * spec.hidden_size;
+            let skipped = ubatch.start * batch.hidden_size;
             let input = OperandParams { start: normed.start + skipped, ..normed };
             let input = MixerInput { spec, cache, slot, input, batch, kv };
             match mixer {
@@ -105,6 +121,7 @@ impl KvStore for GpuCompute {
         positions: Range<usize>,
         bytes: &mut [u8],
     ) -> Result<()> {
+        self.tentative.commit(&mut self.recorder, &self.gpu.spec, &self.kv);
         self.recorder.download(&self.kv.regions(sequence, cache, positions), bytes)
     }
 
@@ -115,10 +132,18 @@ impl KvStore for GpuCompute {
         positions: Range<usize>,
         bytes: &[u8],
     ) -> Result<()> {
+        self.tentative.commit(&mut self.recorder, &self.gpu.spec, &self.kv);
         self.recorder.upload(&self.kv.regions(sequence, cache, positions), bytes)
     }
 
+    fn rewind(&mut self, sequence: usize, rows: usize) {
+        self.tentative.take_back(sequence, rows);
+    }
+
     fn resize(&mut self, sequence: usize, length: usize) -> Result<()> {
+        if length == 0 {
+            self.tentative.discard(sequence);
+        }
         self.kv.resize(&mut self.recorder, sequence, length)
     }
 }
@@ -152,7 +177,8 @@ impl Compute for GpuCompute {
         let Self { recorder, rows, prediction, .. } = self;
         *prediction = None;
         recorder.submit()?;
-        recorder.phase = batch.phase;
+        (recorder.phase, recorder.hidden_size) = (batch.phase, batch.hidden_size);
+        self.tentative.commit(recorder, &self.gpu.spec, &self.kv);
         *rows = batch.rows();
         for (&offset, rotations) in recorder.scratch.rotations.iter().zip(&batch.rotations) {
             recorder.write(offset, rotations.as_flattened());
@@ -170,19 +196,20 @@ impl Compute for GpuCompute {
 
     fn run_graph(&mut self, graph: &Graph, slot: Option<&GpuSlot>, batch: &Batch) -> Result<()> {
         let Self { gpu: Gpu { spec, .. }, recorder, kv, .. } = self;
-        GraphRun { spec, graph, first_cache: 0, slot, batch, kv }.run(recorder)
+        GraphRun { spec, graph, first_cache: spec.drafter_caches().start, slot, batch, kv }
+            .run(recorder)
     }
 
     fn embed(&mut self, slice: &VocabSlice, slot: &GpuSlot, rows: &[(u32, u32)]) -> Result<()> {
         let Self { gpu: Gpu { spec, .. }, recorder, .. } = self;
         let jobs = Vec::from_iter(rows.iter().map(|&(row, token)| {
-            let output = recorder.scratch.residual + row as usize * spec.hidden_size;
+            let output = recorder.scratch.residual + row as usize * slice.matrix.columns;
             let token = Inputs::Range(token as usize..token as usize + 1);
             recorder.job(&Matmul::new(slice.matrix, slot, token, output))
         }));
         let params = EmbedParams {
             jobs: recorder.table(&jobs),
-            hidden_size: spec.hidden_size as u32,
+            hidden_size: slice.matrix.columns as u32,
             scale: spec.embedding_scale,
         };
         let (format, data) = (slice.matrix.format, Some(slot.address().buffer));
@@ -213,6 +240,7 @@ impl Compute for GpuCompute {
         batch: &Batch,
     ) -> Result<impl FeedForward<GpuSlot> + use<'a>> {
         let Self { gpu: Gpu { spec, .. }, recorder, kv, .. } = self;
+        self.tentative.note(spec, layer, batch);
         if let Mixer::Graph(graph) = &spec.layers[layer].mixer {
             let first_cache = spec.caches_of(layer).start;
             GraphRun { spec, graph, first_cache, slot: Some(slot), batch, kv }.run(recorder)?;
@@ -222,7 +250,11 @@ impl Compute for GpuCompute {
         Ok(self.layer(layer, self.rows))
     }
 
-    fn head<'a>(&'a mut self, rows: &[u32]) -> Result<impl Head<'a, GpuSlot> + use<'a>> {
-        GpuHead::new(&mut self.recorder, &self.gpu.spec, rows)
+    fn head<'a>(
+        &'a mut self,
+        head: &'a siskin_model::Head,
+        rows: &[u32],
+    ) -> Result<impl Head<'a, GpuSlot> + use<'a>> {
+        GpuHead::new(&mut self.recorder, &self.gpu.spec, head, rows)
     }
 }

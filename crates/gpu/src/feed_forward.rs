@@ -133,7 +133,7 @@ impl FeedForward<GpuSlot> for Layer<'_> {
         let row_work = row_work(mlp_weights(&dense.mlp), recorder.phase);
         for ubatch in recorder.ubatches(rows, row_work, recorder.scratch.ubatch) {
             recorder.begin_work(row_work * ubatch.len() as u64, &[slot])?;
-            let output = recorder.scratch.branch + ubatch.start * self.spec.hidden_size;
+            let output = recorder.scratch.branch + ubatch.start * recorder.hidden_size;
             let work = MlpWork { weights: slot.into(), inputs: Inputs::Range(ubatch), output };
             recorder.mlps(&dense.mlp, input, &[work]);
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 use siskin_engine::{Batch, Result};
-use siskin_model::graph::{Attend, Op, Place, Pooling, Select, Source, Value, View};
+use siskin_model::graph::{Attend, Function, Op, Place, Pooling, Select, Source, Value, View};
 use siskin_model::{CacheLayout, Graph, Spec};
 
 use crate::kv::KvPool;
@@ -26,10 +26,31 @@ pub struct GraphRun<'a> {
     pub kv: &'a KvPool,
 }
 
+impl MapParams {
+    /// For one row of adjacent floats.
+    pub(crate) fn copy(from: Offset, to: Offset, floats: usize) -> Self {
+        let view =
+            |start| ViewParams { start, row_stride: 1, lane_stride: 1, ..Zeroable::zeroed() };
+        Self {
+            first: view(from),
+            second: view(Offset::NONE),
+            addend: view(Offset::NONE),
+            output: view(to),
+            groups: 1,
+            lanes: floats as u32,
+            kind: Function::Identity as u32,
+            scale: 1.0,
+            gain: 1.0,
+            terms: 1,
+        }
+    }
+}
+
 impl GraphRun<'_> {
     pub fn run(&self, recorder: &mut Recorder) -> Result<()> {
         let row_work = graph_row_work(self.graph, self.batch.last_position(), self.batch.phase);
-        for rows in recorder.ubatches(self.batch.rows(), row_work, STRIP) {
+        let has_delta = self.graph.ops.iter().any(|op| matches!(op, Op::Delta { .. }));
+        for rows in recorder.mixer_ubatches(self.batch, has_delta, row_work, STRIP) {
             recorder.begin_work(row_work * rows.len() as u64, self.slot.as_slice())?;
             let mut ubatch = Ubatch { run: self, recorder, rows };
             self.graph.ops.iter().for_each(|op| ubatch.op(op));

@@ -14,35 +14,41 @@ use crate::watchdog::{matmul_work, weights};
 pub struct GpuHead<'a> {
     recorder: &'a mut Recorder,
     spec: &'a Spec,
+    head: &'a siskin_model::Head,
     rows: Vec<u32>,
     /// Slices wait here, so that they can share a dispatch.
     pending: Vec<Matmul>,
 }
 
 impl<'a> GpuHead<'a> {
-    pub fn new(recorder: &'a mut Recorder, spec: &'a Spec, rows: &[u32]) -> Result<Self> {
+    pub fn new(
+        recorder: &'a mut Recorder,
+        spec: &'a Spec,
+        head: &'a siskin_model::Head,
+        rows: &[u32],
+    ) -> Result<Self> {
         // The head never has rows enough to repay a tile of weights.
         if recorder.phase == Phase::Prefill {
             recorder.submit()?;
             recorder.phase = Phase::Decode;
         }
-        Ok(Self { recorder, spec, rows: rows.into(), pending: Vec::new() })
+        Ok(Self { recorder, spec, head, rows: rows.into(), pending: Vec::new() })
     }
 
     fn finish_logits(&mut self) {
         self.dispatch_pending();
-        let Self { recorder, spec, rows, .. } = self;
+        let Self { recorder, spec, head, rows, .. } = self;
         let params = SoftcapParams {
             logits: recorder.scratch.logits,
             vocabulary: spec.vocabulary as u32,
-            scale: spec.head.scale,
-            cap: spec.head.softcap.unwrap_or(0.0),
+            scale: head.scale,
+            cap: head.softcap.unwrap_or(0.0),
         };
         recorder.dispatch(Kernel::Softcap(params), None, [spec.vocabulary, rows.len(), 1]);
     }
 
     fn dispatch_pending(&mut self) {
-        let input = self.recorder.normed(self.spec, self.spec.head.norm, self.rows.len());
+        let input = self.recorder.normed(self.spec, self.head.norm, self.rows.len());
         self.recorder.matmul(input, self.pending.drain(..));
     }
 }

@@ -29,6 +29,7 @@ mod residual;
 mod scratch;
 mod shortlist;
 mod slot;
+mod tentative;
 mod trigonometry;
 mod watchdog;
 

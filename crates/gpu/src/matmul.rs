@@ -122,7 +122,7 @@ impl Recorder {
     pub fn normed(&mut self, spec: &Spec, norm: Option<VectorId>, rows: usize) -> OperandParams {
         self.norm_rows(
             spec,
-            OperandParams::plain(self.scratch.residual, spec.hidden_size),
+            OperandParams::plain(self.scratch.residual, self.hidden_size),
             norm,
             rows,
         )

@@ -214,6 +214,8 @@ shared_structs! {
         state: u32,
         /// Whether the sequence begins here, so that the state is stale.
         fresh: u32,
+        /// Whether the state moves on.
+        commits: u32,
     }
 
     struct DeltaRuleParams {
@@ -225,9 +227,10 @@ shared_structs! {
         decay_biases: Offset,
         output: Offset,
         rows: u32,
-        /// These two are as in [`ConvParams`].
+        /// These three are as in [`ConvParams`].
         state: u32,
         fresh: u32,
+        commits: u32,
     }
 
     struct GatedNormParams {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
-use siskin_engine::{Phase, Result};
+use siskin_engine::{Batch, Phase, Result};
 use siskin_model::graph::{Place, Value};
 use siskin_model::{GRID_BYTES, VectorId};
 
@@ -31,6 +31,8 @@ pub struct Recorder {
     pub scratch: Scratch,
     /// Chooses the kernels.
     pub phase: Phase,
+    /// The batch's.
+    pub hidden_size: usize,
     pub limit: WorkLimit,
     bindings: Bindings,
     vector_offsets: Vec<Offset>,
@@ -76,6 +78,7 @@ impl Recorder {
             device,
             scratch,
             phase: Phase::Decode,
+            hidden_size: 0,
             bindings,
             vector_offsets,
             dispatches: Vec::new(),
@@ -140,6 +143,18 @@ impl Recorder {
         let most = most.min(self.limit.most_rows(row_work));
         let length = rows.div_ceil(rows.div_ceil(most)).next_multiple_of(TILE_INPUTS).min(most);
         (0..rows).step_by(length).map(move |start| start..rows.min(start + length))
+    }
+
+    /// The same for a mixer. A delta net takes rows that may be rewound all at once.
+    pub fn mixer_ubatches(
+        &self,
+        batch: &Batch,
+        has_delta: bool,
+        row_work: u64,
+        most: usize,
+    ) -> impl Iterator<Item = Range<usize>> + use<> {
+        let is_whole = has_delta && batch.spans.iter().any(|span| batch.may_rewind(span.sequence));
+        self.ubatches(batch.rows(), if is_whole { 0 } else { row_work }, most)
     }
 
     /// Takes effect before anything that has not been submitted.

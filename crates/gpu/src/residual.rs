@@ -29,7 +29,7 @@ impl Recorder {
     ) {
         let params = AddResidualParams {
             residual: self.scratch.residual,
-            hidden_size: spec.hidden_size as u32,
+            hidden_size: self.hidden_size as u32,
             epsilon: spec.epsilon,
             first: first.start,
             first_norm: self.vector(first.norm),

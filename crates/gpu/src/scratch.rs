@@ -2,7 +2,7 @@
 
 use siskin_engine::{LOGIT_ROWS, ScratchSizes};
 use siskin_model::graph::Op;
-use siskin_model::{GRID_BYTES, Graph, Spec};
+use siskin_model::{CacheLayout, Delta, GRID_BYTES, Graph, Spec};
 
 use crate::params::Offset;
 use crate::shortlist::Shortlists;
@@ -44,6 +44,8 @@ pub struct Scratch {
     pub shortlists: Offset,
     /// The logits of the dense MLP's output gate.
     pub gates: Offset,
+    /// For each cache of a delta net, the projections of rows that may be taken back.
+    pub tentative: Vec<Offset>,
     /// Those of graphs.
     pub values: Offset,
     /// An indexer's, for one row at least.
@@ -77,6 +79,12 @@ impl Scratch {
             of_graphs.fold(spec.most(|layer| 16 * layer.mixer.matrices().len()), usize::max);
         let jobs = sizes.staged_rows + spec.most_experts() + spec.head.slices.len();
 
+        let delta_width = spec.most(|it| it.mixer.delta().map_or(0, Delta::projected_width));
+        let tentative = |layout| match layout {
+            CacheLayout::Recurrent { .. } => LOGIT_ROWS * delta_width,
+            _ => 0,
+        };
+
         let mut end = 0;
         let mut take = |floats: usize| {
             let start = Offset::new(end);
@@ -99,6 +107,7 @@ impl Scratch {
             choices: take(capacity * spec.top_k() * CHOICE_FLOATS + sizes.router_logits + 1),
             shortlists: take(Shortlists::new(spec.vocabulary).scratch_floats()),
             gates: take(capacity),
+            tentative: spec.caches().map(|layout| take(tentative(layout))).collect(),
             values: take(sizes.values),
             scores: take(score_floats),
             score_floats,

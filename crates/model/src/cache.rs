@@ -81,19 +81,36 @@ impl Mixer {
 }
 
 impl Spec {
-    /// Those of every layer in turn. A cache is known by its place among them.
+    /// Those of every layer of the model in turn, and then the drafter's. A cache is known by its place
+    /// among them.
     pub fn caches(&self) -> impl Iterator<Item = CacheLayout> {
-        self.layers.iter().flat_map(|layer| layer.mixer.caches())
+        let of_drafter = self.drafter.iter().flat_map(|drafter| &drafter.record.caches);
+        let layers = self.layers[..self.depth()].iter();
+        layers.flat_map(|layer| layer.mixer.caches()).chain(of_drafter.copied())
+    }
+
+    /// How many of those each layer of the model has, and then the drafter.
+    pub fn cache_counts(&self) -> impl Iterator<Item = usize> {
+        let of_drafter = self.drafter.as_ref().map_or(0, |drafter| drafter.record.caches.len());
+        let layers = self.layers[..self.depth()].iter();
+        layers.map(|layer| layer.mixer.caches().count()).chain([of_drafter])
     }
 
     /// The caches that a layer reads.
     pub fn caches_of(&self, layer: usize) -> Range<usize> {
-        let count = |layer: usize| self.layers[layer].mixer.caches().count();
-        let owner = match &self.layers[layer].mixer {
-            &Mixer::Attention(Attention { kv: KvSource::Borrowed(owner), .. }) => owner,
-            _ => layer,
-        };
-        let first = (0..owner).map(count).sum();
-        first..first + count(owner)
+        self.caches_owned_by(match self.layers[layer].mixer {
+            Mixer::Attention(Attention { kv: KvSource::Borrowed(owner), .. }) => owner,
+            _ => layer.min(self.depth()),
+        })
+    }
+
+    /// Those of any graph that is not a mixer.
+    pub fn drafter_caches(&self) -> Range<usize> {
+        self.caches_owned_by(self.depth())
+    }
+
+    fn caches_owned_by(&self, owner: usize) -> Range<usize> {
+        let before = |owner| self.cache_counts().take(owner).sum();
+        before(owner)..before(owner + 1)
     }
 }

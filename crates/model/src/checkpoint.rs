@@ -24,10 +24,23 @@ impl Checkpoint {
     /// Reads the GGUF file of that name with any other parts of it, or else the folder's config
     /// and safetensors files.
     pub fn read(folder: &dyn Folder, gguf: Option<&str>) -> Result<Self> {
+        // A model that cannot run is refused for that, whatever its other files are like.
+        Self::read_if(folder, gguf, |checkpoint| families::recognize(checkpoint).map(drop))
+    }
+
+    /// The same for what only goes with a model, such as its drafter.
+    pub fn read_companion(folder: &dyn Folder, gguf: Option<&str>) -> Result<Self> {
+        Self::read_if(folder, gguf, |_| Ok(()))
+    }
+
+    fn read_if(
+        folder: &dyn Folder,
+        gguf: Option<&str>,
+        check_config: fn(&Self) -> Result<()>,
+    ) -> Result<Self> {
         let first = gguf.map(|name| Split::of(name).map_or(name.into(), |split| split.name(1)));
         let mut checkpoint = Self::read_config(folder, first.as_deref())?;
-        // A model that cannot run is refused for that, whatever its other files are like.
-        families::recognize(&checkpoint)?;
+        check_config(&checkpoint)?;
         match first {
             Some(first) => checkpoint.add_parts(folder, &first)?,
             None => {

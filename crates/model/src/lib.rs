@@ -9,6 +9,7 @@ mod binder;
 mod cache;
 mod checkpoint;
 mod config;
+mod drafter;
 mod encoding;
 mod error;
 mod families;
@@ -35,9 +36,10 @@ pub use adjustment::Adjustment;
 pub use cache::CacheLayout;
 pub use checkpoint::Checkpoint;
 pub use config::Config;
+pub use drafter::{Drafter, Pass};
 pub use encoding::decode_text;
 pub use error::{Error, Result};
-pub use families::describe;
+pub use families::{add_drafter, describe, holds_drafter};
 pub use folder::{Folder, LocalFolder, stays_inside};
 pub use format::{
     AFFINE_GROUP, FP8_BLOCK, Float, Format, Fp8Scales, GRID_BYTES, Ggml, Grid, IQ4_VALUES,

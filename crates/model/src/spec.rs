@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::graph::{Op, Value};
-use crate::{Adjustment, Float, Format, Graph, Table};
+use crate::{Adjustment, Drafter, Float, Format, Graph, Table};
 
 /// A small tensor, such as a norm's weights, that is always in memory as f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +63,7 @@ pub struct Spec {
     pub ropes: Vec<Rope>,
     pub layers: Vec<Layer>,
     pub head: Head,
+    pub drafter: Option<Drafter>,
     /// Tokens that end an answer, whatever the model's files say.
     pub stop_markers: &'static [&'static str],
     /// Whether a raw prompt needs the start token, whatever the model's files say.
@@ -307,6 +308,10 @@ impl Delta {
     pub fn projections(&self) -> [(&[Matrix], usize); 4] {
         [&self.qkv, &self.gate, &self.decay, &self.beta]
             .map(|stack| (&stack[..], stack.iter().map(|matrix| matrix.rows).sum()))
+    }
+
+    pub fn projected_width(&self) -> usize {
+        self.projections().iter().map(|&(_, width)| width).sum()
     }
 
     pub fn matrices(&self) -> Vec<Matrix> {
@@ -562,9 +567,7 @@ impl Spec {
         let widths = self.layers.iter().map(|Layer { mixer, .. }| {
             match (mixer.attention(), mixer.delta()) {
                 (Some(it), _) => [it.query.rows + 2 * it.shape.kv_width(), it.output.columns],
-                (_, Some(it)) => {
-                    [it.projections().iter().map(|part| part.1).sum(), it.output.columns]
-                }
+                (_, Some(it)) => [it.projected_width(), it.output.columns],
                 _ => [0; 2],
             }
         });
@@ -573,7 +576,8 @@ impl Spec {
     }
 
     pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
-        self.prologue.iter().chain(self.layers.iter().flat_map(|layer| {
+        let of_drafter = self.drafter.iter().flat_map(|it| it.prologue.iter().chain([&it.record]));
+        self.prologue.iter().chain(of_drafter).chain(self.layers.iter().flat_map(|layer| {
             let mixer = if let Mixer::Graph(graph) = &layer.mixer { Some(graph) } else { None };
             mixer.into_iter().chain(&layer.epilogue)
         }))

@@ -1,5 +1,6 @@
 //! Checks each part of a file when it is first read.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -32,10 +33,15 @@ impl Span {
     }
 }
 
-/// The spans of a model's only file, and which of them have passed. They need not begin or end
+/// The spans of each file that has any, and which of them have passed. They need not begin or end
 /// where units do.
 #[derive(Debug, Default)]
 pub struct Checksums {
+    files: Vec<Arc<FileSpans>>,
+}
+
+#[derive(Debug, Default)]
+struct FileSpans {
     spans: Vec<Span>,
     passed: Vec<AtomicBool>,
 }
@@ -44,13 +50,21 @@ impl Checksums {
     /// The memory that each span takes.
     pub const SPAN_BYTES: u64 = (size_of::<Span>() + size_of::<AtomicBool>()) as u64;
 
-    /// Takes spans that are in order, and do not overlap.
+    /// Takes the spans of the first file, which are in order and do not overlap.
     pub fn new(spans: Vec<Span>) -> Self {
-        Self { passed: spans.iter().map(|_| AtomicBool::new(false)).collect(), spans }
+        let passed = spans.iter().map(|_| AtomicBool::new(false)).collect();
+        Self { files: vec![FileSpans { spans, passed }.into()] }
+    }
+
+    /// These for the first `count` files, and those for the files after them.
+    pub fn followed_by(&self, count: usize, others: &Self) -> Self {
+        let mut files = self.files.clone();
+        files.resize_with(count, Arc::default);
+        Self { files: [files, others.files.clone()].concat() }
     }
 
     pub fn bytes(&self) -> u64 {
-        self.spans.len() as u64 * Self::SPAN_BYTES
+        self.files.iter().map(|file| file.spans.len() as u64 * Self::SPAN_BYTES).sum()
     }
 
     /// Calls `check` for each span that the extent touches, unless it has passed before.
@@ -69,11 +83,15 @@ impl Checksums {
     }
 
     fn pending(&self, extent: Extent) -> impl Iterator<Item = (&Span, &AtomicBool)> {
-        let first = self.spans.partition_point(|span| span.end() <= extent.offset);
+        let (spans, passed) = match self.files.get(extent.file) {
+            Some(file) => (&file.spans[..], &file.passed[..]),
+            None => Default::default(),
+        };
+        let first = spans.partition_point(|span| span.end() <= extent.offset);
         let touches = move |span: &&Span| {
             extent.length > 0 && span.offset < extent.offset + extent.length as u64
         };
-        let spans = self.spans[first..].iter().take_while(touches).zip(&self.passed[first..]);
+        let spans = spans[first..].iter().take_while(touches).zip(&passed[first..]);
         spans.filter(|(_, passed)| !passed.load(Relaxed))
     }
 }

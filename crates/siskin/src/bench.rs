@@ -29,7 +29,8 @@ pub struct BenchOptions {
     /// The requests that run at once, each with those numbers of tokens. 1 by default. The model
     /// must have been loaded with a [`parallel`](crate::LoadOptions::parallel) of at least this.
     pub concurrency: usize,
-    /// Simulates a drafter that costs nothing, and whose tokens are right this often, from 0 to 1.
+    /// Replaces drafts by tokens that are right this often, from 0 to 1. A model's drafter still runs, for
+    /// its cost.
     pub draft_acceptance: Option<f64>,
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use siskin_pager::FileStamps;
-use siskin_store::Location;
+use siskin_store::{FoundPart, Location, Part};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::advice::Internal;
@@ -33,6 +33,8 @@ pub struct ModelFiles {
     /// The folder, if it is an install.
     install: Option<PathBuf>,
     paths: Vec<PathBuf>,
+    /// Those that are watched and not hashed. The manifest names the source, and a drafter changes no answer.
+    others: Vec<PathBuf>,
     pub stamps: Arc<FileStamps>,
 }
 
@@ -52,19 +54,21 @@ impl ModelFiles {
             names.extend(siskin_text::FILES);
         }
         let paths = names.into_iter().map(|name| folder.join(name)).filter(|path| path.exists());
-        Ok(Self::with(install, paths.collect()))
+        let mut others = Vec::from_iter(install.iter().map(|folder| folder.join(MANIFEST)));
+        if let Ok(Some(FoundPart { prefix, checkpoint, .. })) = location.part(Part::Drafter) {
+            others.extend(checkpoint.files.iter().map(|name| folder.join(&prefix).join(name)));
+        }
+        Ok(Self::with(install, paths.collect(), others))
     }
 
-    fn with(install: Option<PathBuf>, paths: Vec<PathBuf>) -> Self {
-        // The manifest names the source, so it is watched but not hashed.
-        let manifest = Vec::from_iter(install.iter().map(|folder| folder.join(MANIFEST)));
-        let stamps = FileStamps::take(&[&paths[..], &manifest].concat()).into();
-        Self { install, paths, stamps }
+    fn with(install: Option<PathBuf>, paths: Vec<PathBuf>, others: Vec<PathBuf>) -> Self {
+        let stamps = FileStamps::take(&[&paths[..], &others].concat()).into();
+        Self { install, paths, others, stamps }
     }
 
     /// The same files, as they are now.
     pub fn again(&self) -> Self {
-        Self::with(self.install.clone(), self.paths.clone())
+        Self::with(self.install.clone(), self.paths.clone(), self.others.clone())
     }
 
     /// Fails if they have changed.

@@ -51,6 +51,7 @@ mod catalog;
 mod completion;
 mod devices;
 mod diagnosis;
+mod drafter;
 mod error;
 mod files;
 mod generate;
@@ -90,6 +91,7 @@ pub use settings::{Origin, Setting, Settings};
 #[doc(inline)]
 pub use siskin_model::decode_text;
 pub use store::{
-    Damage, FoundModel, InstalledModel, PullOptions, PullProgress, PullStage, Quantize, Store,
+    Damage, FoundModel, InstalledModel, PartSource, PullOptions, PullProgress, PullStage, Quantize,
+    Store,
 };
 pub use tools::{Tool, ToolCall, ToolChoice};

@@ -13,9 +13,10 @@ use siskin_text::Text;
 
 use crate::advice::{Internal, budget_names, use_anyway};
 use crate::backends::{Checks, FoundGpu, MemoryKind, OpenDevice, cpu};
+use crate::drafter::Drafting;
 use crate::memory::Memory;
 use crate::working::{IDLE_DRIVER_BYTES, Overhead, USED_DRIVER_BYTES, Working};
-use crate::{Device, Error, ErrorKind, Io, LoadOptions, Plan, Result, Routing, devices};
+use crate::{Device, Draft, Error, ErrorKind, Io, LoadOptions, Plan, Result, Routing, devices};
 
 const MAX_PARALLEL: usize = 64;
 /// What the default leaves free of a card, for the driver and the desktop.
@@ -25,6 +26,8 @@ const CARD_RESERVE_BYTES: u64 = 384 << 20;
 pub(crate) struct Described {
     pub spec: Arc<Spec>,
     storage: Storage,
+    /// One that cannot be used is passed over, since no answer needs it.
+    drafting: Result<Option<Drafting>>,
     pub text: Result<Text>,
     text_bytes: u64,
     checksums: Arc<Checksums>,
@@ -37,6 +40,7 @@ pub(crate) struct Described {
 pub(crate) struct Planned {
     device: OpenDevice,
     plan: siskin_engine::Plan,
+    drafting: Option<Drafting>,
     pub summary: Plan,
 }
 
@@ -91,23 +95,31 @@ impl Planned {
 impl Described {
     pub fn at(location: &Location) -> Result<Self> {
         let (checkpoint, checksums) = location.read().map_err(Internal::public)?;
-        let described = Self::new(&location.folder, checkpoint, checksums.bytes())?;
+        let find = |own: &_, spec: &_, storage: &_| Drafting::find(location, own, spec, storage);
+        let described = Self::new(&location.folder, checkpoint, checksums.bytes(), find)?;
         Ok(Self { checksums: Arc::new(checksums), ..described })
     }
 
     /// A model as it would be installed, which can be planned and not started.
     pub fn before_pull(preview: Preview) -> Result<Self> {
-        Self::new(&*preview.folder, preview.checkpoint, preview.checksum_bytes)
+        Self::new(&*preview.folder, preview.checkpoint, preview.checksum_bytes, |_, _, _| Ok(None))
     }
 
-    fn new(folder: &dyn Folder, checkpoint: Checkpoint, checksum_bytes: u64) -> Result<Self> {
+    fn new(
+        folder: &dyn Folder,
+        checkpoint: Checkpoint,
+        checksum_bytes: u64,
+        find_drafter: impl Fn(&Checkpoint, &Spec, &Storage) -> Result<Option<Drafting>>,
+    ) -> Result<Self> {
         let (spec, storage) = describe(&checkpoint).map_err(Internal::public)?;
+        let drafting = find_drafter(&checkpoint, &spec, &storage);
         let text = Text::load(folder, checkpoint, &spec).map_err(Internal::public);
         let text_bytes = text.as_ref().map_or(0, |text| text.tokenizer.heap_bytes() as u64);
         let (spec, checksums) = (Arc::new(spec), Arc::default());
         Ok(Self {
             spec,
             storage,
+            drafting,
             text,
             text_bytes,
             checksums,
@@ -188,7 +200,7 @@ impl Described {
 
     fn plan(
         &self,
-        device: OpenDevice,
+        mut device: OpenDevice,
         options: &LoadOptions,
         driver_bytes: u64,
     ) -> Result<Planned> {
@@ -214,14 +226,30 @@ impl Described {
         };
         let plan = siskin_engine::Plan::new(&self.spec, &self.storage, &*device.backend, request)
             .map_err(Internal::public)?;
-        Ok(Planned {
-            summary: Plan::new(&self.spec, &plan, &device, options.routing),
-            device,
-            plan,
-        })
+        let summary = Plan::new(&self.spec, &plan, &device, options.routing);
+        let drafting = match &self.drafting {
+            Ok(Some(drafting)) if options.draft == Draft::Auto => drafting,
+            Err(error) if options.draft == Draft::Auto => {
+                let mut summary = summary;
+                summary.passed_over.push(format!("its drafter: {}", error.command_message()));
+                return Ok(Planned { summary, device, plan, drafting: None });
+            }
+            _ => return Ok(Planned { summary, device, plan, drafting: None }),
+        };
+        let Some((backend, plan)) = drafting.plan(&*device.backend, request, &plan) else {
+            let summary = Plan { drafter: Some(false), ..summary };
+            return Ok(Planned { summary, device, plan, drafting: None });
+        };
+        device.backend = backend;
+        let summary = summary.with_drafter(Plan::new(&self.spec, &plan, &device, options.routing));
+        Ok(Planned { summary, device, plan, drafting: Some(drafting.clone()) })
     }
 
-    pub fn needs(&self, Planned { device, plan, summary }: &Planned) -> Needs {
+    pub fn needs(&self, Planned { device, plan, drafting, summary }: &Planned) -> Needs {
+        let (spec, storage) = match drafting {
+            Some(drafting) => (&drafting.spec, &*drafting.storage),
+            None => (&self.spec, &self.storage),
+        };
         let (device, working) = (&*device.backend, plan.working_bytes);
         let shared = working + self.overhead.outside_bytes();
         let most = summary.budget_bytes.saturating_sub(shared);
@@ -238,9 +266,9 @@ impl Described {
             };
             device.slot_bytes(&Vec::from_iter(unit.iter().map(extent))) as u64
         };
-        let experts = self.spec.moe_layers().flat_map(|moe| &moe.units);
-        let experts: u64 = experts.map(|unit| size(&self.storage.units[unit.0])).sum();
-        let dense = self.storage.units.iter().map(size).sum::<u64>().saturating_sub(experts);
+        let experts = spec.moe_layers().flat_map(|moe| &moe.units);
+        let experts: u64 = experts.map(|unit| size(&storage.units[unit.0])).sum();
+        let dense = storage.units.iter().map(size).sum::<u64>().saturating_sub(experts);
         let least =
             summary.least_budget_bytes.saturating_sub(shared + device.cache_bytes(plan.context));
         let least = least.min(busy);
@@ -260,7 +288,15 @@ impl Described {
         options: &LoadOptions,
     ) -> Result<(Box<dyn Runner>, Plan)> {
         planned.check_memory()?;
-        let Planned { device, plan, summary } = planned;
+        let Planned { device, plan, drafting, summary } = planned;
+        let (spec, storage, checksums) = match &drafting {
+            Some(Drafting { spec, storage, checksums }) => (
+                spec,
+                &**storage,
+                self.checksums.followed_by(self.storage.files.len(), checksums).into(),
+            ),
+            None => (&self.spec, &self.storage, self.checksums.clone()),
+        };
         let access = match options.io {
             Io::Auto => None,
             Io::Direct => Some(Access::Direct),
@@ -272,11 +308,10 @@ impl Described {
             access,
             prefetch,
             prefer_cached: options.routing == Routing::Cached,
-            checksums: self.checksums.clone(),
+            checksums: checksums.clone(),
         };
-        self.check_vectors(folder).map_err(Internal::public)?;
-        let runner =
-            device.backend.load_engine(self.spec.clone(), &self.storage, folder, plan, reading);
+        Self::check_vectors(folder, storage, checksums).map_err(Internal::public)?;
+        let runner = device.backend.load_engine(spec.clone(), storage, folder, plan, reading);
         let mut runner = runner.map_err(Internal::public)?;
         if on_gpu && options.device == Device::Auto {
             try_out(&mut *runner).map_err(Internal::public)?;
@@ -285,11 +320,15 @@ impl Described {
     }
 
     /// The pager checks what it reads, but the small vectors, of floats and of integers, are read without it.
-    fn check_vectors(&self, folder: &LocalFolder) -> siskin_pager::Result<()> {
-        let paths = Vec::from_iter(self.storage.files.iter().map(|name| folder.0.join(name)));
-        let reader = Reader::open(&paths, Access::Buffered, self.checksums.clone())?;
-        let vectors = self.storage.vectors.iter().map(|vector| vector.extent);
-        let integers = self.storage.integers.iter().filter_map(|integers| match integers {
+    fn check_vectors(
+        folder: &LocalFolder,
+        storage: &Storage,
+        checksums: Arc<Checksums>,
+    ) -> siskin_pager::Result<()> {
+        let paths = Vec::from_iter(storage.files.iter().map(|name| folder.0.join(name)));
+        let reader = Reader::open(&paths, Access::Buffered, checksums)?;
+        let vectors = storage.vectors.iter().map(|vector| vector.extent);
+        let integers = storage.integers.iter().filter_map(|integers| match integers {
             Integers::Given(_) => None,
             Integers::Stored { extent, .. } => Some(*extent),
         });

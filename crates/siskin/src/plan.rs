@@ -39,6 +39,8 @@ pub struct Plan {
     pub experts: usize,
     /// How many of them the host's memory holds then.
     pub expert_slots: usize,
+    /// If the model has a drafter and may draft: whether that pays for its memory, and so is loaded.
+    pub drafter: Option<bool>,
     /// The second budget, where a GPU has one.
     pub gpu: Option<GpuPlan>,
     /// Differs wherever the device's rounding might.
@@ -97,6 +99,17 @@ impl PlanParts {
 }
 
 impl Plan {
+    /// Takes the parts of a plan that has the drafter. The least budgets stay, since they do without it.
+    pub(crate) fn with_drafter(self, drafting: Self) -> Self {
+        let Self { least_budget_bytes, least_load_bytes, .. } = self;
+        let least_on_gpu = |(without, with): (GpuPlan, _)| GpuPlan {
+            least_budget_bytes: without.least_budget_bytes,
+            ..with
+        };
+        let gpu = self.gpu.zip(drafting.gpu).map(least_on_gpu);
+        Self { least_budget_bytes, least_load_bytes, gpu, drafter: Some(true), ..drafting }
+    }
+
     pub(crate) fn new(
         spec: &Spec,
         plan: &siskin_engine::Plan,
@@ -126,6 +139,7 @@ impl Plan {
             streamed_dense_bytes: plan.streamed_bytes(&plan.decoding(device)),
             experts: plan.expert_count,
             expert_slots: host.parts.expert_slots,
+            drafter: None,
             gpu: plan.card(device).map(|card| GpuPlan {
                 budget_bytes: card.budget,
                 least_budget_bytes: card.least_budget,

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use siskin_store::settings::AppSettings;
-use siskin_store::{Found, Installed, Location, Progress, Reporter, Stage};
+use siskin_store::{Found, Installed, Location, Part, Progress, Reporter, Stage};
 
 use crate::advice::Internal;
 use crate::backends::Checks;
@@ -68,6 +68,18 @@ pub struct PullOptions {
     pub name: Option<String>,
     /// Whether to quantize.
     pub quantize: Quantize,
+    /// A drafter to add to the model, whether that is installed already or not.
+    pub drafter: Option<PartSource>,
+}
+
+/// Where an optional part of a model comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PartSource {
+    /// The place that the catalog names, or else the model's own source.
+    Usual,
+    /// A hub id, a link or a path.
+    Given(String),
 }
 
 /// How far a pull, or a check of an installed model, has come.
@@ -182,7 +194,15 @@ impl Store {
             Quantize::None => siskin_store::Quantize::Never,
         };
         let name = options.name.as_deref();
-        public(reporting(on_progress, |reporter| self.0.pull(source, name, quantize, reporter)))
+        public(reporting(on_progress, |reporter| {
+            let installed = self.0.pull(source, name, quantize, reporter)?;
+            if let Some(from) = &options.drafter {
+                let given =
+                    if let PartSource::Given(source) = from { Some(&source[..]) } else { None };
+                self.0.pull_part(&installed.name, Part::Drafter, given, reporter)?;
+            }
+            Ok(installed)
+        }))
     }
 
     /// Reads an installed model whole, and returns what is damaged. [`Self::pull`] repairs that.

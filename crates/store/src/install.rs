@@ -8,6 +8,7 @@ use crate::journal::{Fetched, Journal};
 use crate::layout::Layout;
 use crate::manifest::{CHECKSUMS, MANIFEST, Manifest, Provenance, VERSION};
 use crate::output::{check_room, remove, write_durably};
+use crate::parts::Contents;
 use crate::prepared::{Prepared, Quantize, json};
 use crate::source::Source;
 use crate::transfer::Transfer;
@@ -17,16 +18,20 @@ use crate::{Error, Reporter, Result};
 /// Completes a model in a folder, where `begun` tells of an earlier pull of the same.
 pub fn install(
     source: &Source,
+    contents: &Contents,
     quantize: Quantize,
     begun: Option<&Provenance>,
     folder: &Path,
     reporter: &Reporter,
 ) -> Result<()> {
-    let again =
-        |begun| Prepared::new(&Source::recorded(begun), Quantize::recorded(begun), reporter);
+    let again = |begun| {
+        Prepared::new(&Source::recorded(begun), contents, Quantize::recorded(begun), reporter)
+    };
     let prepared = match begun.map(again) {
         // A commit may be gone because the repository's history was rewritten.
-        None | Some(Err(Error::NoRevision { .. })) => Prepared::new(source, quantize, reporter)?,
+        None | Some(Err(Error::NoRevision { .. })) => {
+            Prepared::new(source, contents, quantize, reporter)?
+        }
         Some(prepared) => prepared?,
     };
     let opening = prepared.opening()?;
@@ -53,7 +58,12 @@ pub fn install(
 }
 
 /// Fetches just what is damaged in an install, from the commit that it came from.
-pub fn repair(folder: &Path, manifest: &Manifest, reporter: &Reporter) -> Result<()> {
+pub fn repair(
+    folder: &Path,
+    manifest: &Manifest,
+    contents: &Contents,
+    reporter: &Reporter,
+) -> Result<()> {
     let (held, damage) = verify(folder, manifest, reporter)?;
     if damage.is_empty() {
         return Ok(());
@@ -64,7 +74,7 @@ pub fn repair(folder: &Path, manifest: &Manifest, reporter: &Reporter) -> Result
         Error::BeyondRepair { folder: folder.into(), reason }
     };
     let (source, quantize) = (Source::recorded(provenance), Quantize::recorded(provenance));
-    let prepared = match Prepared::new(&source, quantize, reporter) {
+    let prepared = match Prepared::new(&source, contents, quantize, reporter) {
         Ok(prepared)
             if prepared.layout.tensors == *tensors && prepared.layout.bytes == *weight_bytes =>
         {

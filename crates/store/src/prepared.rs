@@ -1,6 +1,6 @@
 //! Reads a source's headers, and decides what an install of it holds.
 
-use siskin_model::{Checkpoint, Folder, Role, Usage, describe};
+use siskin_model::{Checkpoint, Folder, Role, Usage};
 use siskin_pager::Checksums;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -9,6 +9,7 @@ use crate::journal::Opening;
 use crate::layout::Layout;
 use crate::manifest::{GGUF_HEADER, Provenance, VERSION, WEIGHTS};
 use crate::origin::Origin;
+use crate::parts::Contents;
 use crate::source::Source;
 use crate::{Error, Reporter, Result};
 
@@ -51,21 +52,25 @@ pub struct SmallFile {
 }
 
 impl<'a> Prepared<'a> {
-    pub fn new(source: &Source, quantize: Quantize, reporter: &Reporter<'a>) -> Result<Self> {
+    pub fn new(
+        source: &Source,
+        contents: &Contents,
+        quantize: Quantize,
+        reporter: &Reporter<'a>,
+    ) -> Result<Self> {
         let (origin, gguf) = Origin::open(source, reporter)?;
-        let checkpoint = Checkpoint::read(origin.folder(), gguf.as_deref())?;
-        let (_, storage) = describe(&checkpoint)?;
-        let bits = match (quantize, unquantized_parameters(&checkpoint, &storage.usage)) {
+        let (checkpoint, usage) = contents.read(origin.folder(), gguf.as_deref())?;
+        let bits = match (quantize, unquantized_parameters(&checkpoint, &usage)) {
             (Quantize::Bits(_), None) => return Err(Error::AlreadyQuantized(source.to_string())),
             (Quantize::Never, _) | (_, None) => None,
             (Quantize::Bits(bits), _) => Some(bits),
-            (Quantize::Default, Some(..FOUR_BIT_PARAMETERS)) => Some(8),
+            (Quantize::Default, Some(..FOUR_BIT_PARAMETERS)) => contents.usual_bits().or(Some(8)),
             (Quantize::Default, Some(_)) => Some(4),
         };
         let (source, revision) = (source.to_string(), origin.revision());
         Ok(Self {
-            layout: Layout::new(&checkpoint, &storage.usage, bits)?,
-            small_files: small_files(origin.folder(), &checkpoint)?,
+            layout: Layout::new(&checkpoint, &usage, bits)?,
+            small_files: small_files(origin.folder(), &checkpoint, contents)?,
             provenance: Provenance { source, revision, quantized_bits: bits },
             origin,
             checkpoint,
@@ -98,7 +103,7 @@ pub struct Preview {
 impl Preview {
     pub(crate) fn of(source: &Source) -> Result<Self> {
         let Prepared { origin, checkpoint, layout, .. } =
-            Prepared::new(source, Quantize::Default, &Reporter::silent())?;
+            Prepared::new(source, &Contents::Model, Quantize::Default, &Reporter::silent())?;
         Ok(Self {
             folder: origin.into_folder(),
             checksum_bytes: layout.span_count() * Checksums::SPAN_BYTES,
@@ -121,13 +126,18 @@ fn unquantized_parameters(checkpoint: &Checkpoint, usage: &[Usage]) -> Option<u6
     matrices.map(count).sum()
 }
 
-fn small_files(folder: &dyn Folder, checkpoint: &Checkpoint) -> Result<Vec<SmallFile>> {
+fn small_files(
+    folder: &dyn Folder,
+    checkpoint: &Checkpoint,
+    contents: &Contents,
+) -> Result<Vec<SmallFile>> {
     if checkpoint.is_gguf() {
         let (from, bytes) = (checkpoint.files[0].clone(), checkpoint.header_bytes);
         return Ok(vec![SmallFile { name: GGUF_HEADER, from, bytes }]);
     }
     let mut files = Vec::new();
-    for name in ["config.json"].into_iter().chain(siskin_text::FILES) {
+    let text = siskin_text::FILES.into_iter().filter(|_| matches!(contents, Contents::Model));
+    for name in ["config.json"].into_iter().chain(text) {
         if folder.contains(name)? {
             files.push(SmallFile { name, from: name.into(), bytes: folder.length(name)? });
         }

@@ -7,6 +7,7 @@ use crate::journal::{JOURNAL, Journal};
 use crate::manifest::{Manifest, Provenance};
 use crate::names::{is_name, is_portable_name};
 use crate::output::{free_bytes, read_speed, remove};
+use crate::parts::{Contents, Part, installed_parts, repair_part};
 use crate::progress::TICK;
 use crate::similar::similar;
 use crate::source::Source;
@@ -211,23 +212,20 @@ impl Store {
         reporter: &Reporter,
     ) -> Result<Installed> {
         let (source, name) = self.resolve(source, name)?;
-        let _lock = loop {
-            match self.lock(&name) {
-                Err(Error::Busy(_)) => reporter.pause(Stage::Waiting, TICK)?,
-                lock => break lock?,
-            }
-        };
+        let _lock = self.await_lock(&name, reporter)?;
         let folder = self.path(MODELS, &name);
         let outcome = if self.has(MODELS, &name) {
             let manifest = Manifest::read(&folder)?;
             check_same(&name, &manifest.provenance, true, &source, quantize)?;
-            repair(&folder, &manifest, reporter)
+            repair(&folder, &manifest, &Contents::Model, reporter).and_then(|()| {
+                installed_parts(&folder).try_for_each(|part| repair_part(&folder, part, reporter))
+            })
         } else {
             let (partial, begun) = (self.path(PARTIAL, &name), self.provenance(PARTIAL, &name));
             begun
                 .iter()
                 .try_for_each(|begun| check_same(&name, begun, false, &source, quantize))?;
-            install(&source, quantize, begun.as_ref(), &partial, reporter)
+            install(&source, &Contents::Model, quantize, begun.as_ref(), &partial, reporter)
                 .and_then(|()| relocate(&partial, &folder).map_err(Error::writing(&folder)))
         };
         outcome.map_err(|error| reporter.explain(error))?;
@@ -265,7 +263,13 @@ impl Store {
         let is_installed = |folder: &PathBuf| self.has(MODELS, model) || Manifest::is_in(folder);
         let folder = self.find_own(model)?.filter(is_installed);
         let folder = folder.ok_or_else(|| self.not_installed(model))?;
-        Ok(verify(&folder, &Manifest::read(&folder)?, reporter)?.1)
+        let damage_in = |folder: &Path| verify(folder, &Manifest::read(folder)?, reporter);
+        let mut damage = damage_in(&folder)?.1;
+        for part in installed_parts(&folder).map(Part::folder) {
+            damage
+                .extend(damage_in(&folder.join(part))?.1.iter().map(|it| format!("{part}: {it}")));
+        }
+        Ok(damage)
     }
 
     /// Removes a model or an unfinished pull, by its name or its hub id.
@@ -289,6 +293,15 @@ impl Store {
         Ok(())
     }
 
+    pub(crate) fn await_lock(&self, name: &str, reporter: &Reporter) -> Result<File> {
+        loop {
+            match self.lock(name) {
+                Err(Error::Busy(_)) => reporter.pause(Stage::Waiting, TICK)?,
+                lock => return lock,
+            }
+        }
+    }
+
     /// The system releases the lock when the process ends, however it ends.
     fn lock(&self, name: &str) -> Result<File> {
         let (folder, path) = (self.home.join(LOCKS), self.path(LOCKS, name));
@@ -303,7 +316,7 @@ impl Store {
 }
 
 /// Refuses a pull under a name that something else has.
-fn check_same(
+pub(crate) fn check_same(
     name: &str,
     there: &Provenance,
     whole: bool,
@@ -318,7 +331,7 @@ fn check_same(
     Err(Error::Taken { name: name.into(), from: format!("{}{bits}", there.source), whole })
 }
 
-fn relocate(from: &Path, to: &Path) -> std::io::Result<()> {
+pub(crate) fn relocate(from: &Path, to: &Path) -> std::io::Result<()> {
     to.parent().map_or(Ok(()), fs::create_dir_all)?;
     // Windows moves no folder in which a file is open, and a virus scanner opens each new one.
     let retries = if cfg!(windows) { 100 } else { 0 };

@@ -6,7 +6,7 @@ mod tentative;
 
 use std::ops::Range;
 
-use siskin_engine::{Batch, LOGIT_ROWS, Phase};
+use siskin_engine::Batch;
 use siskin_model::{Delta, DeltaHeads};
 use siskin_pager::HostSlot;
 
@@ -67,7 +67,6 @@ impl DeltaLayer<'_> {
         self.finish_rates(decays, betas);
 
         let recurrence = Recurrence { machine, spec };
-        let may_rewind = self.batch.phase == Phase::Decode && self.batch.rows() <= LOGIT_ROWS;
         for run in self.batch.runs(ubatch.clone(), |_| ubatch.len()) {
             let rows = |width: usize| {
                 (run.rows.start - ubatch.start) * width..(run.rows.end - ubatch.start) * width
@@ -79,7 +78,7 @@ impl DeltaLayer<'_> {
             };
             let state = caches[run.sequence][self.cache].state();
             let outputs = &mut scratch.intermediate.values_mut()[rows(heads.value_width())];
-            let is_tentative = may_rewind && run.rows.len() > 1;
+            let is_tentative = self.batch.may_rewind(run.sequence);
             recurrence.run(inputs, state, !is_tentative, &mut scratch.workspace, outputs);
             if is_tentative {
                 tentative.push(run.sequence, [self.layer, self.cache], run.rows.len(), inputs);

@@ -173,7 +173,7 @@ impl Plan {
             working_bytes: LEAST_WORKING_BYTES + request.working_bytes,
             optional_working_bytes: 0,
             reclaimable_bytes: 0,
-            layers: spec.layers.len(),
+            layers: spec.depth(),
             chunk: CHUNKS[0],
             expert_count,
             expert_slot_bytes: (classes.bytes(expert_count) as usize / expert_count.max(1)).max(1),
@@ -210,6 +210,26 @@ impl Plan {
             least: self.least(tier, device).rounded_up(tier).into(),
             shorter_fits: Self { context: 1, ..self.clone() }.fits(tier, device),
         })
+    }
+
+    /// Whether this plan, which has a drafter, promises to be faster than one for the same context without.
+    ///
+    /// Drafting saves passes over the dense weights, and no reads of experts. So a drafter must take little of
+    /// the experts' memory, unless it spares the disk more dense weights than it displaces.
+    pub fn repays_drafter(
+        &self,
+        device: &dyn Footprint,
+        without: &Self,
+        other: &dyn Footprint,
+    ) -> bool {
+        let [ours, theirs] = [self.decoding(device), without.decoding(other)];
+        let streamed = [self.streamed_bytes(&ours), without.streamed_bytes(&theirs)];
+        let pays = match streamed {
+            _ if without.fixes_experts(other) => self.fixes_experts(device) && streamed[0] == 0,
+            [0, _] => 8 * ours.experts >= 7 * theirs.experts,
+            [ours, theirs] => 2 * ours <= 3 * theirs,
+        };
+        pays && self.sequences >= without.sequences
     }
 
     /// The tier that the device computes from.
@@ -264,11 +284,18 @@ impl Plan {
 
 /// Dense MLPs are streamed before mixers and the head: their reads are small, and fill the time
 /// in which the disk would wait for a router. Layers are in bit-reversed order, so that any suffix
-/// is spread over the depth, and those in memory compute while the others are read.
+/// is spread over the depth, and those in memory compute while the others are read. A drafter runs
+/// several times for each step, and so is the last to be streamed.
 fn per_token_units(spec: &Spec) -> Vec<UnitId> {
-    let mut layers = Vec::from_iter(spec.layers.iter().enumerate());
+    let mut layers = Vec::from_iter(spec.layers[..spec.depth()].iter().enumerate());
     layers.sort_by_key(|(index, _)| index.reverse_bits());
     let mut units: Vec<_> = spec.moe_layers().map(|moe| moe.router.unit).collect();
+    if let Some(pass) = spec.draft_pass() {
+        units.extend(pass.prologue.and_then(|graph| graph.unit));
+        units.extend(spec.units_from(&pass, pass.layers.start));
+        let is_own = |unit: &UnitId| spec.head.slices.iter().all(|slice| slice.unit != *unit);
+        units.extend(pass.head.slices.iter().map(|slice| slice.unit).filter(is_own));
+    }
     units.extend(layers.iter().filter_map(|(_, layer)| layer.epilogue.as_ref()?.unit));
     units.extend(spec.prologue.as_ref().and_then(|graph| graph.unit));
     units.extend(layers.iter().map(|(_, layer)| layer.mixer.unit()));

@@ -13,7 +13,7 @@ pub const TILE: usize = 64;
 #[derive(Clone)]
 pub struct Geometry {
     pub layouts: Vec<CacheLayout>,
-    /// How many of those each layer has of its own.
+    /// How many of those each layer has of its own, and then the drafter.
     pub counts: Vec<usize>,
     pub page_bytes: usize,
 }
@@ -21,7 +21,7 @@ pub struct Geometry {
 impl Geometry {
     pub fn new(spec: &Spec) -> Self {
         let layouts = Vec::from_iter(spec.caches());
-        let counts = spec.layers.iter().map(|layer| layer.mixer.caches().count()).collect();
+        let counts = spec.cache_counts().collect();
         let page_bytes = layouts.iter().map(|&layout| tile_bytes(layout)).fold(1, usize::max);
         Self { layouts, counts, page_bytes }
     }

@@ -32,7 +32,7 @@ pub type Name<'a> = [&'a str; 2];
 pub struct Binder<'a> {
     checkpoint: &'a Checkpoint,
     /// What the names of the text model's tensors begin with.
-    prefix: &'static str,
+    pub prefix: &'static str,
     /// Whether the files hold each norm's weights less one.
     pub centred_norms: bool,
     /// The endings of tensors that are named like a matrix's scale or bias, and are something else.
@@ -62,6 +62,11 @@ impl<'a> Binder<'a> {
             carried: Vec::new(),
             used: HashSet::new(),
         }
+    }
+
+    /// One that numbers its units and vectors after those of another checkpoint.
+    pub fn after(checkpoint: &'a Checkpoint, earlier: &Storage) -> Self {
+        Self { storage: Storage { usage: Vec::new(), ..earlier.clone() }, ..Self::new(checkpoint) }
     }
 
     pub fn finish(self) -> Storage {

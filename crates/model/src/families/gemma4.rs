@@ -17,13 +17,19 @@ const LAYOUTS: &[ExpertTensors] = &[
     ]),
 ];
 
-struct Shape {
+pub struct Shape {
     /// Whether each layer slides, and its heads.
-    layers: Vec<(bool, Heads)>,
+    pub layers: Vec<(bool, Heads)>,
     sliding_base: f32,
     full_base: f32,
     /// The share of a full layer's lanes that rotate.
     rotated_share: f32,
+}
+
+impl Shape {
+    pub fn read(settings: &Settings) -> Result<Self> {
+        if settings.is_gguf { from_gguf(settings) } else { from_transformers(settings) }
+    }
 }
 
 fn from_transformers(settings: &Settings) -> Result<Shape> {
@@ -95,7 +101,7 @@ fn from_gguf(settings: &Settings) -> Result<Shape> {
 }
 
 pub fn spec(settings: &Settings, binder: &mut Binder) -> Result<Spec> {
-    let shape = if settings.is_gguf { from_gguf(settings) } else { from_transformers(settings) }?;
+    let shape = Shape::read(settings)?;
     binder.reserved = &["ffn_gate_inp.scale", "ffn_down_exps.scale"];
     let window = settings.size(["sliding_window", "attention.sliding_window"])?;
     let (experts, sources) = (experts(settings)?, kv_sources(settings, &shape)?);
@@ -110,20 +116,8 @@ pub fn spec(settings: &Settings, binder: &mut Binder) -> Result<Spec> {
     let spec = assemble("gemma4", settings, binder, |layer| {
         let (slides, heads) = shape.layers[layer.index];
         let kv = sources[layer.index];
-        let attention = match kv {
-            KvSource::Borrowed(_) => layer.attention_from(kv, heads)?,
-            _ if slides || layer.has(["self_attn.v_proj", "attn_v"]) => layer.attention(heads)?,
-            _ => layer.attention_without_values(heads)?,
-        };
-        let mixer = Mixer::Attention(Attention {
-            kv,
-            value_norm: true,
-            rope: kinds.partition_point(|&kind| kind < (slides, heads.size)),
-            score_scale: 1.0,
-            window: slides.then_some(window),
-            output_norm: Some(layer.norm(["post_attention_layernorm", "post_attention_norm"])?),
-            ..layer.with_head_norms(attention)?
-        });
+        let rope = kinds.partition_point(|&kind| kind < (slides, heads.size));
+        let mixer = attention(layer, heads, kv, rope, slides.then_some(window))?;
         let key = settings.key(["intermediate_size", "feed_forward_length"]);
         let width = settings.config.layer_size(key, layer.index)?
             << u8::from(doubles && matches!(kv, KvSource::Borrowed(_)));
@@ -151,6 +145,31 @@ pub fn spec(settings: &Settings, binder: &mut Binder) -> Result<Spec> {
         reasoning: Reasoning::Between("<|channel>thought\n", "<channel|>"),
         ..spec
     })
+}
+
+pub fn attention(
+    layer: &mut LayerBinder,
+    heads: Heads,
+    kv: KvSource,
+    rope: usize,
+    window: Option<usize>,
+) -> Result<Mixer> {
+    let attention = match kv {
+        KvSource::Borrowed(_) => layer.attention_from(kv, heads)?,
+        _ if window.is_some() || layer.has(["self_attn.v_proj", "attn_v"]) => {
+            layer.attention(heads)?
+        }
+        _ => layer.attention_without_values(heads)?,
+    };
+    Ok(Mixer::Attention(Attention {
+        kv,
+        value_norm: true,
+        rope,
+        score_scale: 1.0,
+        window,
+        output_norm: Some(layer.norm(["post_attention_layernorm", "post_attention_norm"])?),
+        ..layer.with_head_norms(attention)?
+    }))
 }
 
 fn experts(settings: &Settings) -> Result<Option<ExpertShape>> {
@@ -186,7 +205,7 @@ fn full_rope(settings: &Settings, binder: &mut Binder, shape: &Shape, size: usiz
     Ok(rope)
 }
 
-fn feed_forward(
+pub fn feed_forward(
     layer: &mut LayerBinder,
     mixer: Mixer,
     intermediate_size: usize,

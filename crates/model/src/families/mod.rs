@@ -1,6 +1,7 @@
 //! One file for each family turns its config into a [`Spec`].
 
 mod deepseek_v4;
+mod drafters;
 mod gemma4;
 mod glm;
 mod gpt_oss;
@@ -12,6 +13,7 @@ mod qwen4;
 mod rope;
 mod settings;
 
+pub use drafters::{add_drafter, holds_drafter};
 use settings::Settings;
 
 use crate::binder::{Binder, EMBEDDINGS, LayerBinder};
@@ -52,6 +54,10 @@ pub(crate) fn recognize(checkpoint: &Checkpoint) -> Result<(Family, Settings<'_>
         "qwen3_5_moe" | "qwen3_5_moe_text" | "qwen35moe" => qwen35::mixture_spec,
         "qwen3_next" | "qwen3next" => qwen35::next_spec,
         "qwen4_exp" | "qwen4_exp_text" | "qwen4exp" => qwen4::spec,
+        other if drafters::is_assistant(other) => {
+            let remedy = "Give the model that it drafts for.";
+            return Err(Error::unsupported(file, "running a drafter by itself", remedy));
+        }
         other => {
             let remedy = "Siskin runs deepseek_v4, gemma4, glm4_moe_lite, glm_moe_dsa, gpt_oss, granitemoe, \
                           llama, mistral, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe and \
@@ -146,6 +152,7 @@ fn assemble(
         ropes: Vec::new(),
         layers,
         head,
+        drafter: None,
         stop_markers: &[],
         needs_start_token: false,
         reasoning: Reasoning::None,

@@ -6,15 +6,13 @@ use crate::binder::{Binder, LayerBinder, Name};
 use crate::*;
 
 const CONVOLUTION: Name = ["linear_attn.conv1d", "ssm_conv1d"];
-const MLP_NORM: Name = ["post_attention_layernorm", "post_attention_norm"];
+pub const MLP_NORM: Name = ["post_attention_layernorm", "post_attention_norm"];
 
 pub fn dense_spec(settings: &Settings, binder: &mut Binder) -> Result<Spec> {
-    let (mixers, activation) = (Mixers::new(settings, binder)?, settings.silu()?);
-    let intermediate_size = settings.size(["intermediate_size", "feed_forward_length"])?;
+    let mixers = Mixers::new(settings, binder)?;
     let spec = assemble("qwen3_5", settings, binder, |layer| {
         let (mixer, norm) = (mixers.mixer(layer)?, layer.norm(MLP_NORM)?);
-        let dense = layer.dense(["mlp", ""], norm, intermediate_size, activation)?;
-        Ok(Layer::new(mixer, Some(dense), None))
+        with_dense(mixer, norm, settings, layer)
     })?;
     qwen3::finish(spec, settings, binder)
 }
@@ -40,6 +38,18 @@ fn mixture(
         with_experts(mixer, Some(norm), settings, layer)
     })?;
     qwen3::finish(spec, settings, binder)
+}
+
+/// A layer with a dense MLP.
+pub fn with_dense(
+    mixer: Mixer,
+    norm: VectorId,
+    settings: &Settings,
+    layer: &mut LayerBinder,
+) -> Result<Layer> {
+    let intermediate_size = settings.size(["intermediate_size", "feed_forward_length"])?;
+    let dense = layer.dense(["mlp", ""], norm, intermediate_size, settings.silu()?)?;
+    Ok(Layer::new(mixer, Some(dense), None))
 }
 
 /// A layer with a gated shared expert, and the routed ones.

@@ -18,6 +18,12 @@ impl GraphBuilder {
         Self { graph: Graph { unit, ..Graph::default() }, residual, epsilon }
     }
 
+    /// For a graph that shares its caches with others.
+    pub fn with_caches(mut self, caches: &[CacheLayout]) -> Self {
+        self.graph.caches = caches.into();
+        self
+    }
+
     pub fn finish(self) -> Graph {
         self.graph
     }
@@ -99,8 +105,29 @@ impl GraphBuilder {
     /// Keeps an entry for each `period` of positions, or only the latest `window`. Returns the cache.
     pub fn store(&mut self, from: View, window: Option<usize>, period: usize) -> usize {
         let cache = self.cache(CacheLayout::Rows { width: from.floats(), window, period });
-        self.push(Op::Store { from: from.grouped(1), cache });
+        self.store_in(cache, from);
         cache
+    }
+
+    pub fn store_in(&mut self, cache: usize, from: View) {
+        self.push(Op::Store { from: from.grouped(1), cache });
+    }
+
+    /// The mean of a cache's latest entries, of which the last is that of the row's own position.
+    pub fn mean_of_latest(&mut self, cache: usize, taps: usize) -> View {
+        let to = self.temporary(1, self.graph.caches[cache].entry_bytes() / 2);
+        let pooling = Pooling::Mean;
+        self.push(Op::Pool(Pool { cache, taps, dilation: 1, period: 1, pooling, to: to.value }));
+        to
+    }
+
+    /// Two views of one group, side by side.
+    pub fn join(&mut self, parts: [View; 2]) -> View {
+        let to = self.temporary(1, parts[0].lanes + parts[1].lanes);
+        for (from, to) in parts.into_iter().zip(to.split(parts.map(|part| part.lanes))) {
+            self.assign(to, Sum::of(from));
+        }
+        to
     }
 
     /// Stores the row for as long as later ones need it, and pools it with those before.

@@ -16,7 +16,7 @@ pub struct Graph {
     /// Holds its matrices, if it has any.
     pub unit: Option<UnitId>,
     pub ops: Vec<Op>,
-    /// What it stores for each sequence. Only a mixer stores anything.
+    /// What it stores for each sequence. Only a mixer or a drafter stores anything.
     pub caches: Vec<CacheLayout>,
     /// The widths of all its temporary values.
     pub temporary_floats: usize,

@@ -32,6 +32,7 @@ impl Synthetic {
             table: None,
             carried: Vec::new(),
             prologue: None,
+            drafter: None,
             ropes: vec![Rope::new(100.0, 8)],
             layers: Vec::new(),
             head: Head { norm: None, slices: Vec::new(), scale: 0.8, softcap: Some(9.0) },

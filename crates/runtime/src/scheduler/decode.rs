@@ -1,12 +1,11 @@
 //! A decode step with its drafts, and the sampling that ends any step.
 
-use std::time::Instant;
-
 use siskin_engine::{LOGIT_ROWS, Phase, Result, SMALL_BATCH};
 
 use super::steps::{Lane, SlotInput};
 use super::{Ending, Scheduler, Task};
-use crate::{Draft, Speculator};
+use crate::Speculator;
+use crate::speculation::{Continuation, Proposal};
 
 /// A row of a step from which a token may be sampled.
 struct SampledRow {
@@ -41,41 +40,41 @@ impl<T: Task> Scheduler<T> {
         if inputs.is_empty() {
             return Ok(());
         }
-        let drafts = self.add_drafts(&mut inputs, free_rows);
-
-        let start = Instant::now();
+        let proposal = self.add_drafts(&mut inputs, free_rows)?;
         self.begin(Phase::Decode, &inputs)?;
         while self.runner.advance()? {}
         let sampled = self.sample(&inputs)?;
-
-        if let (Some(Speculator { policy, .. }), Some(drafts)) = (&mut self.speculator, drafts) {
-            let drafted_rows = inputs.iter().map(|input| input.drafted).sum();
-            policy.record_time(inputs.len(), drafted_rows, start.elapsed());
-            for (draft, sampled) in drafts.iter().zip(&sampled) {
-                policy.record_tokens(draft, sampled);
-            }
+        if let (Some(speculator), Some(proposal)) = (&mut self.speculator, proposal) {
+            speculator.record(&proposal, &sampled);
         }
         Ok(())
     }
 
-    /// Appends the drafted tokens that are worth verifying, and returns the whole drafts. The step
-    /// keeps to the rows that one pass of the head takes.
-    fn add_drafts(&mut self, inputs: &mut [SlotInput], free_rows: usize) -> Option<Vec<Draft>> {
+    /// Appends the drafted tokens that are worth verifying. The step keeps to the rows that one pass
+    /// of the head takes.
+    fn add_drafts(
+        &mut self,
+        inputs: &mut [SlotInput],
+        free_rows: usize,
+    ) -> Result<Option<Proposal>> {
         let most = LOGIT_ROWS.saturating_sub(inputs.len()).min(free_rows);
         if most == 0 || inputs.iter().any(|input| input.tokens.len() > 1) {
-            return None;
+            return Ok(None);
         }
-        let mut speculator = self.speculator.take()?;
-        let drafts = Vec::from_iter(inputs.iter().map(|&SlotInput { slot, .. }| {
-            speculator.drafter.propose(&self.request(slot).tokens, self.draft_limit(slot, most))
-        }));
-        let depths = speculator.policy.depths(&drafts, most);
-        for ((input, draft), depth) in inputs.iter_mut().zip(&drafts).zip(depths) {
-            input.tokens.extend(&draft.tokens[..depth]);
-            input.drafted = depth;
+        let limits = Vec::from_iter(inputs.iter().map(|input| self.draft_limit(input.slot, most)));
+        let Self { speculator: Some(speculator), runner, slots, .. } = self else {
+            return Ok(None);
+        };
+        let requests = inputs.iter().zip(limits).map(|(input, limit)| {
+            let request = slots[input.slot].request.as_ref().expect("the slot is taken");
+            Continuation { sequence: input.slot, tokens: &request.tokens, limit }
+        });
+        let proposal = speculator.propose(&mut **runner, &Vec::from_iter(requests), most)?;
+        for (at, input) in inputs.iter_mut().enumerate() {
+            input.tokens.extend(proposal.tokens(at));
+            input.drafted = proposal.tokens(at).len();
         }
-        self.speculator = Some(speculator);
-        Some(drafts)
+        Ok(Some(proposal))
     }
 
     /// The most drafted tokens that fit a slot's context and memory, and that can be taken back.

@@ -1,5 +1,9 @@
 //! Where drafts come from.
 
+use siskin_engine::{Error, Executor, InputSpan, Result};
+
+use super::Continuation;
+
 /// A longer match than this says no more about what follows it.
 pub const LONGEST_MATCH: usize = 12;
 
@@ -14,6 +18,49 @@ pub struct Draft {
 pub trait Drafter: Send {
     /// Up to `most` tokens that may follow these.
     fn propose(&mut self, tokens: &[u32], most: usize) -> Draft;
+
+    /// Whether its tokens stand for those of a model's drafter, which then runs only for its cost.
+    fn is_simulated(&self) -> bool {
+        false
+    }
+}
+
+/// Has the model's drafter continue each request by that many of its likeliest tokens.
+pub(super) fn run_model(
+    executor: &mut dyn Executor,
+    requests: &[Continuation],
+    depths: &[usize],
+) -> Result<Vec<Draft>> {
+    let newest = |request: &Continuation| request.tokens[request.tokens.len() - 1..].to_vec();
+    let mut chains = Vec::from_iter(requests.iter().map(newest));
+    for depth in 0..depths.iter().copied().max().unwrap_or(0) {
+        let open = Vec::from_iter((0..requests.len()).filter(|&at| depth < depths[at]));
+        let span = |&at: &usize| InputSpan { sequence: requests[at].sequence, tokens: &chains[at] };
+        executor.draft(&Vec::from_iter(open.iter().map(span)))?;
+        let tokens = match likeliest(executor, open.len()) {
+            // An answer needs no drafts.
+            Err(Error::NotFinite) => break,
+            tokens => tokens?,
+        };
+        open.into_iter().zip(tokens).for_each(|(at, token)| chains[at].push(token));
+    }
+    let draft = |chain: &Vec<u32>| Draft { tokens: chain[1..].into(), matched: 0 };
+    Ok(chains.iter().map(draft).collect())
+}
+
+/// The likeliest token of each row of the step.
+fn likeliest(executor: &mut dyn Executor, rows: usize) -> Result<Vec<u32>> {
+    let highest = |logits: &[f32]| {
+        let top = logits.iter().copied().fold(f32::MIN, f32::max);
+        logits.iter().position(|&logit| logit == top).unwrap_or(0)
+    };
+    let rows = Vec::from_iter(0..rows as u32);
+    if executor.has_shortlists() {
+        let shortlists = executor.shortlists(&rows)?;
+        return Ok(shortlists.iter().map(|it| it.tokens[highest(&it.logits)]).collect());
+    }
+    let logits = executor.logits(&rows)?;
+    Ok(logits.chunks(logits.len() / rows.len()).map(|row| highest(row) as u32).collect())
 }
 
 /// Finds the longest earlier match of the latest tokens, and proposes what followed it. That is
@@ -61,6 +108,10 @@ impl Drafter for SimulatedDrafter {
                 if is_right { token } else { token.checked_sub(1).unwrap_or(1) }
             });
         Draft { tokens: drafted.take(most).collect(), matched: LONGEST_MATCH }
+    }
+
+    fn is_simulated(&self) -> bool {
+        true
     }
 }
 

@@ -1,7 +1,8 @@
 //! Decides how many drafted tokens a step verifies, from their measured cost and acceptance.
 //!
-//! Acceptance costs nothing to measure, since a draft that is not verified can still be compared
-//! with the token that is sampled. Cost takes steps of both kinds.
+//! A draft that is not verified can still be compared with the token that is sampled. That costs
+//! nothing for one from the context, and a pass of the drafter for one from the model. Cost takes steps
+//! with drafts and without.
 
 use std::time::Duration;
 
@@ -12,36 +13,95 @@ const ACCEPTANCE_RATE: f64 = 1.0 / 24.0;
 const TIME_RATE: f64 = 0.25;
 /// The first estimate of acceptance counts as this many samples, so that real ones soon outweigh it.
 const PRIOR_SAMPLES: f64 = 2.0;
+/// What a model's drafts are taken to be worth until that has been measured.
+const FIRST_MODEL_ACCEPTANCE: f64 = 0.7;
 /// What a drafted row is taken to cost until that has been measured.
 const FIRST_ROW_COST: f64 = 0.4;
 /// A cost that stopped all drafting drifts back by this much a step, so that it is measured again.
 const DRIFT_RATE: f64 = 0.004;
 /// After this many steps with drafts comes one without, to time it.
 const LONGEST_RUN: usize = 24;
+/// After this many steps without it, the model's drafter guesses one token, to tell how good it is now.
+const LONGEST_REST: usize = 8;
 /// A draft must promise this much more than it costs, since both are estimates.
 const MARGIN: f64 = 1.2;
 
-pub struct Policy {
-    /// By the length of the match: the chance that the next drafted token is right.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Context,
+    Model,
+}
+
+impl Source {
+    pub const ALL: [Self; 2] = [Self::Context, Self::Model];
+}
+
+pub struct Choice {
+    pub source: Source,
+    /// For each request, the tokens to verify.
+    pub depths: Vec<usize>,
+    /// Those that the model is to draft.
+    pub model_depths: Vec<usize>,
+}
+
+/// What is known of one source.
+struct Estimates {
+    /// By the length of the match and of the draft so far: the chance that the next token is right.
     acceptance: [f64; LONGEST_MATCH + 1],
     /// How many samples each of those rests on.
     samples: [f64; LONGEST_MATCH + 1],
     /// The time that a drafted row adds, as a share of a step without any.
     row_cost: f64,
+}
+
+impl Estimates {
+    fn new(acceptance: impl Fn(usize) -> f64) -> Self {
+        let (acceptance, samples) = (std::array::from_fn(acceptance), [PRIOR_SAMPLES; _]);
+        Self { acceptance, samples, row_cost: FIRST_ROW_COST }
+    }
+
+    /// How many tokens of each draft to verify, with `most` in all, and the speed that this promises. A
+    /// draft is the length of its match, and its own. It adds the likeliest next token for as long as
+    /// that raises the expected tokens a second by the `margin`.
+    fn depths(&self, drafts: &[[usize; 2]], most: usize, margin: f64) -> (Vec<usize>, f64) {
+        let mut depths = vec![0; drafts.len()];
+        // The chance that all of a draft so far is right.
+        let mut chances = vec![1.0; drafts.len()];
+        let (mut tokens, mut time) = (drafts.len() as f64, 1.0);
+        for _ in 0..most {
+            let open = (0..drafts.len()).filter(|&at| depths[at] < drafts[at][1]);
+            let next = open
+                .map(|at| (at, chances[at] * self.acceptance[class(drafts[at][0] + depths[at])]));
+            let Some((at, chance)) = next.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
+            if chance / self.row_cost < margin * tokens / time {
+                break;
+            }
+            (depths[at], chances[at]) = (depths[at] + 1, chance);
+            (tokens, time) = (tokens + chance, time + self.row_cost);
+        }
+        (depths, tokens / time)
+    }
+}
+
+pub struct Policy {
+    sources: [Estimates; 2],
     /// The seconds of a step without drafts, and the requests that it has.
     plain_step: Option<(f64, usize)>,
     steps_with_drafts: usize,
+    steps_without_model: usize,
     ignores_cost: bool,
 }
 
 impl Default for Policy {
     fn default() -> Self {
         Self {
-            acceptance: std::array::from_fn(|matched| matched as f64 / (matched as f64 + 4.0)),
-            samples: [PRIOR_SAMPLES; LONGEST_MATCH + 1],
-            row_cost: FIRST_ROW_COST,
+            sources: [
+                Estimates::new(|matched| matched as f64 / (matched as f64 + 4.0)),
+                Estimates::new(|_| FIRST_MODEL_ACCEPTANCE),
+            ],
             plain_step: None,
             steps_with_drafts: 0,
+            steps_without_model: 0,
             ignores_cost: false,
         }
     }
@@ -52,57 +112,59 @@ impl Policy {
         Self { ignores_cost: true, ..Self::default() }
     }
 
-    /// How many tokens of each request's draft to verify, with `most` in all. It adds the likeliest
-    /// next one for as long as that raises the expected tokens a second.
-    pub fn depths(&self, drafts: &[Draft], most: usize) -> Vec<usize> {
-        let mut depths = vec![0; drafts.len()];
-        let is_timed = self.plain_step.is_some_and(|(_, requests)| requests == drafts.len());
-        if !self.ignores_cost && (!is_timed || self.steps_with_drafts >= LONGEST_RUN) {
-            return depths;
+    /// Chooses between the drafts that were `found` in the context, and as many as the model could draft.
+    pub fn choose(&mut self, found: &[Draft], model_limits: &[usize], most: usize) -> Choice {
+        let is_timed = self.plain_step.is_some_and(|(_, requests)| requests == found.len());
+        let (most, margin) = match self.ignores_cost {
+            true => (most, 0.0),
+            false if is_timed && self.steps_with_drafts < LONGEST_RUN => (most, MARGIN),
+            false => (0, MARGIN),
+        };
+        let found = Vec::from_iter(found.iter().map(|draft| [draft.matched, draft.tokens.len()]));
+        let possible = Vec::from_iter(model_limits.iter().map(|&limit| [0, limit]));
+        let (depths, speed) = self.sources[Source::Context as usize].depths(&found, most, margin);
+        let (model_depths, model_speed) =
+            self.sources[Source::Model as usize].depths(&possible, most, margin);
+        if model_depths.iter().any(|&depth| depth > 0) && (model_speed > speed || self.ignores_cost)
+        {
+            self.steps_without_model = 0;
+            return Choice { source: Source::Model, depths: model_depths.clone(), model_depths };
         }
-        // The chance that all of a draft so far is right.
-        let mut chances = vec![1.0; drafts.len()];
-        let (mut tokens, mut time) = (drafts.len() as f64, 1.0);
-        for _ in 0..most {
-            let open = (0..drafts.len()).filter(|&at| depths[at] < drafts[at].tokens.len());
-            let next = open.map(|at| {
-                (at, chances[at] * self.acceptance[class(drafts[at].matched + depths[at])])
-            });
-            let Some((at, chance)) = next.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
-            if !self.ignores_cost && chance / self.row_cost < MARGIN * tokens / time {
-                break;
-            }
-            (depths[at], chances[at]) = (depths[at] + 1, chance);
-            (tokens, time) = (tokens + chance, time + self.row_cost);
-        }
-        depths
+        self.steps_without_model += 1;
+        let probes = self.steps_without_model.is_multiple_of(LONGEST_REST);
+        let model_depths = model_limits.iter().map(|&limit| limit.min(probes.into())).collect();
+        Choice { source: Source::Context, depths, model_depths }
     }
 
     /// Compares a draft with the tokens that were then sampled, up to its first wrong one.
-    pub fn record_tokens(&mut self, draft: &Draft, sampled: &[u32]) {
+    pub fn record_tokens(&mut self, source: Source, draft: &Draft, sampled: &[u32]) {
+        let Estimates { acceptance, samples, .. } = &mut self.sources[source as usize];
         for (at, (drafted, sampled)) in draft.tokens.iter().zip(sampled).enumerate() {
             let class = class(draft.matched + at);
-            self.samples[class] += 1.0;
-            let rate = self.samples[class].recip().max(ACCEPTANCE_RATE);
-            self.acceptance[class] +=
-                rate * (f64::from(drafted == sampled) - self.acceptance[class]);
+            samples[class] += 1.0;
+            let rate = samples[class].recip().max(ACCEPTANCE_RATE);
+            acceptance[class] += rate * (f64::from(drafted == sampled) - acceptance[class]);
             if drafted != sampled {
                 return;
             }
         }
     }
 
-    pub fn record_time(&mut self, requests: usize, drafted_rows: usize, time: Duration) {
+    /// The time includes the drafting.
+    pub fn record_time(&mut self, source: Source, requests: usize, rows: usize, time: Duration) {
         let seconds = time.as_secs_f64();
         let plain = self.plain_step.filter(|it| it.1 == requests).map_or(seconds, |it| it.0);
-        if drafted_rows == 0 {
+        if rows == 0 {
             self.plain_step = Some((plain + TIME_RATE * (seconds - plain), requests));
-            self.row_cost += DRIFT_RATE * (FIRST_ROW_COST - self.row_cost).min(0.0);
+            for Estimates { row_cost, .. } in &mut self.sources {
+                *row_cost += DRIFT_RATE * (FIRST_ROW_COST - *row_cost).min(0.0);
+            }
             self.steps_with_drafts = 0;
         } else {
             // One step that the system held up must not count for much.
-            let cost = ((seconds / plain - 1.0) / drafted_rows as f64).clamp(0.01, 1.5);
-            self.row_cost += TIME_RATE * (cost - self.row_cost);
+            let cost = ((seconds / plain - 1.0) / rows as f64).clamp(0.01, 1.5);
+            let row_cost = &mut self.sources[source as usize].row_cost;
+            *row_cost += TIME_RATE * (cost - *row_cost);
             self.steps_with_drafts += 1;
         }
     }
@@ -117,20 +179,29 @@ mod tests {
     use super::*;
     use crate::speculation::{Drafter, SimulatedDrafter};
 
-    /// The speed, against not drafting, on a machine where a row costs this share of a step.
-    fn simulate(tokens: usize, acceptance: f64, row_cost: f64) -> f64 {
+    /// What a pass of the model's drafter costs, as a share of a step.
+    const DRAFTER_COST: f64 = 0.04;
+
+    /// The speed, against not drafting, on a machine where a drafted row costs this share of a step.
+    fn simulate(from: Source, tokens: usize, acceptance: f64, row_cost: f64) -> f64 {
         let script = Vec::from_iter(0..3000);
         let mut drafter = SimulatedDrafter::new(vec![script.clone()], acceptance);
         let (mut policy, mut noise) = (Policy::default(), fastrand::Rng::with_seed(1));
         let (mut length, mut total) = (1, 0.0);
+        let limits = Source::ALL.map(|source| if source == from { 7 } else { 0 });
         while length < tokens {
-            let draft = drafter.propose(&script[..length], 7);
-            let depth = policy.depths(std::slice::from_ref(&draft), 7)[0];
+            let mut draft = drafter.propose(&script[..length], limits[0]);
+            let choice = policy.choose(std::slice::from_ref(&draft), &limits[1..], 7);
+            let (depth, passes) = (choice.depths[0], choice.model_depths[0]);
+            if from == Source::Model {
+                draft = Draft { matched: 0, ..drafter.propose(&script[..length], passes) };
+                total += if depth == 0 { DRAFTER_COST * passes as f64 } else { 0.0 };
+            }
             let pairs = draft.tokens[..depth].iter().zip(&script[length..]);
             let sampled = 1 + pairs.take_while(|(a, b)| a == b).count();
             let time = (1.0 + row_cost * depth as f64) * (0.85 + 0.3 * noise.f64());
-            policy.record_tokens(&draft, &script[length..][..sampled]);
-            policy.record_time(1, depth, Duration::from_secs_f64(time));
+            policy.record_tokens(from, &draft, &script[length..][..sampled]);
+            policy.record_time(choice.source, 1, depth, Duration::from_secs_f64(time));
             (length, total) = (length + sampled, total + time);
         }
         length as f64 / total
@@ -145,18 +216,35 @@ mod tests {
                     tokens / (1.0 + row_cost * f64::from(depth))
                 };
                 let best = (0..8).map(speed).fold(0.0, f64::max);
-                let actual = simulate(2900, acceptance, row_cost);
-                let least = (0.9 * best).max(0.97);
-                assert!(actual >= least, "{acceptance}, {row_cost}: {actual} of {best}");
+                for source in Source::ALL {
+                    let actual = simulate(source, 2900, acceptance, row_cost);
+                    let least = (0.9 * best).max(0.97);
+                    assert!(
+                        actual >= least,
+                        "{source:?}, {acceptance}, {row_cost}: {actual} of {best}"
+                    );
+                }
             }
+        }
+    }
+
+    #[test]
+    fn a_long_match_in_the_context_is_preferred_to_the_model_and_a_short_one_is_not() {
+        let mut policy = Policy::default();
+        policy.record_time(Source::Context, 1, 0, Duration::from_secs(1));
+        for (matched, expected) in [(LONGEST_MATCH, Source::Context), (1, Source::Model)] {
+            let found = Draft { tokens: vec![0; 7], matched };
+            assert_eq!(policy.choose(&[found], &[7], 7).source, expected);
         }
     }
 
     #[test]
     fn a_short_answer_loses_little_while_it_learns_that_drafts_are_wrong() {
         for acceptance in [0.0, 0.3] {
-            let speed = simulate(128, acceptance, 0.4);
-            assert!(speed >= 0.97, "{acceptance}: {speed}");
+            for source in Source::ALL {
+                let speed = simulate(source, 128, acceptance, 0.4);
+                assert!(speed >= 0.97, "{source:?}, {acceptance}: {speed}");
+            }
         }
     }
 }

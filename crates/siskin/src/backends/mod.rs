@@ -66,6 +66,8 @@ pub trait AnyGpu {
 
 /// A [`Backend`] behind a pointer.
 pub trait AnyBackend: Footprint {
+    fn for_spec(&self, spec: Arc<Spec>) -> siskin_engine::Result<Box<dyn AnyBackend>>;
+
     fn load_engine(
         self: Box<Self>,
         spec: Arc<Spec>,
@@ -77,6 +79,10 @@ pub trait AnyBackend: Footprint {
 }
 
 impl<B: Backend + 'static> AnyBackend for B {
+    fn for_spec(&self, spec: Arc<Spec>) -> siskin_engine::Result<Box<dyn AnyBackend>> {
+        Ok(Box::new(Backend::for_spec(self, spec)?))
+    }
+
     fn load_engine(
         self: Box<Self>,
         spec: Arc<Spec>,

@@ -10,13 +10,14 @@ use std::sync::Arc;
 use siskin_cpu::{Cpu, Isa};
 use siskin_engine::{Backend, Engine, InputSpan, Phase, Plan, PlanRequest};
 use siskin_gpu::Gpu;
-use siskin_model::{Spec, describe};
+use siskin_model::Spec;
 use siskin_runtime::{
     DiskSettings, Ending, PrefixCache, Reuse, Sampler, SamplerSettings, Scheduler,
     SimulatedDrafter, Speculator, Task,
 };
 use siskin_store::Location;
 
+use crate::drafters::{describe_all, with_drafter};
 use crate::real::{SMOLLM2, installed};
 use crate::support::{
     FAMILIES, Reference, WITHOUT_MLX, adapters, copy_of, edit_json, fixture, read_json, temporary,
@@ -143,7 +144,7 @@ impl Case {
         folder: &Path,
     ) -> Scheduler<Sampled> {
         let location = Location::at(&self.model).unwrap();
-        let (spec, storage) = describe(&location.checkpoint().unwrap()).unwrap();
+        let (spec, storage) = describe_all(&location);
         let spec = Arc::new(spec);
         let backend = open(spec.clone());
         let plan = |bytes| {
@@ -245,11 +246,8 @@ impl Case {
         answers.extend(self.answer_all(&mut scheduler, traffic, &prompts));
 
         let stats = scheduler.stats();
-        // A GPU cannot take rows back from a delta net.
-        let rewinds =
-            B::PHASES_AGREE || !scheduler.runner().layer_groups().iter().any(|it| it.is_recurrent);
         let has_both = 0 < stats.accepted && stats.accepted < stats.drafted;
-        assert_eq!(has_both, !known.is_empty() && rewinds, "{setup:?}: {stats:?}");
+        assert_eq!(has_both, !known.is_empty(), "{setup:?}: {stats:?}");
         answers
     }
 
@@ -300,12 +298,12 @@ fn random_tokens(count: usize, vocabulary: Range<u32>) -> Vec<u32> {
     (0..count).map(|_| random.u32(vocabulary.clone())).collect()
 }
 
-fn cpu(spec: Arc<Spec>) -> Cpu {
+pub fn cpu(spec: Arc<Spec>) -> Cpu {
     Cpu::new(spec, 2, Isa::available()[0]).unwrap()
 }
 
 /// Each is opened once, since it then compiles its kernels. It keeps every engine's memory.
-fn gpus() -> impl Iterator<Item = impl Fn(Arc<Spec>) -> Gpu> {
+pub fn gpus() -> impl Iterator<Item = impl Fn(Arc<Spec>) -> Gpu> {
     let devices = adapters().into_iter().map(|(_, adapter)| adapter.open().unwrap());
     devices.map(|device| move |spec| Gpu::new(spec, device.clone(), true).unwrap())
 }
@@ -319,6 +317,32 @@ fn check_family<B: Backend + 'static>(family: &str, open: impl Fn(Arc<Spec>) -> 
 #[test]
 fn tiny_models_give_the_same_bits_on_the_cpu() {
     FAMILIES.into_iter().for_each(|family| check_family(family, cpu));
+}
+
+/// A drafter's own tokens would all be wrong, so it runs and the known ones are verified.
+fn check_drafters<B: Backend + 'static>(open: impl Fn(Arc<Spec>) -> B, answer: usize) {
+    for family in ["gemma4", "qwen35moe"] {
+        let folder = with_drafter(&format!("{family}/mlx"), family);
+        let expected = Case { answer, ..Case::tiny(fixture(family).join("mlx")) };
+        let case = Case { answer, ..Case::tiny(folder.path().into()) };
+        let expected = expected.converse(&open, REFERENCE, &[]);
+        for setup in FEW {
+            for (actual, expected) in case.converse(&open, setup, &expected).iter().zip(&expected) {
+                assert!(actual.logits == expected.logits, "{family}, {setup:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_drafter_changes_no_bit_on_the_cpu() {
+    check_drafters(cpu, 40);
+}
+
+#[test]
+#[ignore = "needs a GPU, or lavapipe"]
+fn a_drafter_changes_no_bit_on_the_gpu() {
+    gpus().for_each(|open| check_drafters(open, 10));
 }
 
 /// A GPU in software is slow, so these are only the kinds of layer that forget.

@@ -7,6 +7,7 @@ mod commands;
 mod damage;
 mod determinism;
 mod devices;
+mod drafters;
 mod faults;
 mod forms;
 mod generation;

@@ -101,6 +101,7 @@ struct ConvParams {
     rows: u32,
     state: u32,
     fresh: u32,
+    commits: u32,
 }
 
 struct DeltaRuleParams {
@@ -113,6 +114,7 @@ struct DeltaRuleParams {
     rows: u32,
     state: u32,
     fresh: u32,
+    commits: u32,
 }
 
 struct GatedNormParams {

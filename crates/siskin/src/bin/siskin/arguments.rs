@@ -320,6 +320,9 @@ pub struct Pull {
     #[arg(long, value_name = "Q")]
     #[arg(value_parser = one_of([("4", Quantize::Four), ("8", Quantize::Eight), ("none", Quantize::None)]))]
     pub quantize: Option<Quantize>,
+    /// Add a drafter: Gemma's assistant or Qwen's MTP layer, from its usual source or from this one
+    #[arg(long, value_name = "SOURCE", require_equals = true)]
+    pub drafter: Option<Option<String>>,
 }
 
 #[derive(Args)]

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use indicatif::{DecimalBytes, ProgressBar, ProgressStyle};
 use siskin::{
-    CatalogModel, InstalledModel, LoadOptions, Model, Plan, PullOptions, Resources, Store,
+    CatalogModel, InstalledModel, LoadOptions, Model, PartSource, Plan, PullOptions, Resources,
+    Store,
 };
 
 use crate::arguments::Pull;
@@ -16,6 +17,7 @@ pub fn pull(arguments: Pull) -> Result {
     let mut options = PullOptions::default();
     options.name = arguments.name;
     options.quantize = arguments.quantize.unwrap_or_default();
+    options.drafter = arguments.drafter.map(|it| it.map_or(PartSource::Usual, PartSource::Given));
     let InstalledModel { name, bytes, path, .. } =
         fetch(&Store::open()?, &arguments.source, &options, false)?;
     note(format_args!(

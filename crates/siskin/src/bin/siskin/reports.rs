@@ -41,6 +41,13 @@ pub fn plan(arguments::Plan { load, parallel, json }: arguments::Plan) -> Result
     }
     models::note_passed_over(&plan);
     writeln!(stdout(), "{} on {}, decoding at the end of the context", plan.family, plan.device)?;
+    match plan.drafter {
+        Some(true) => writeln!(stdout(), "The shared weights include its drafter's.")?,
+        Some(false) => {
+            writeln!(stdout(), "Its drafter would not repay its memory, and is left out.")?
+        }
+        None => {}
+    }
     let mut dense = match plan.streamed_dense_bytes {
         0 => "all that every token uses".into(),
         bytes => format!("{:.0} MiB more are read for every token", mebibytes(bytes)),

@@ -24,7 +24,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         }
         scratch[at] = sum * sigmoid(sum);
     }
-    for (var tap = 1u; tap < TAPS; tap++) {
+    for (var tap = 1u; tap < TAPS && p.commits != 0; tap++) {
         data[history + (tap - 1) * CHANNELS] = bitcast<u32>(window[tap]);
     }
 }

@@ -43,7 +43,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         }
         scratch[p.output + row * VALUE_WIDTH + id.x] = output * scales.x;
     }
-    for (var lane = 0u; lane < KEY_SIZE; lane++) {
+    for (var lane = 0u; lane < KEY_SIZE && p.commits != 0; lane++) {
         data[4 * p.state + lane * VALUE_WIDTH + id.x] = bitcast<u32>(column[lane]);
     }
 }
