@@ -1,8 +1,11 @@
 """The chat of `siskin run`, through a pseudo-terminal."""
 
+import json
 import os
 import re
+import shutil
 import subprocess
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pexpect
 import pytest
@@ -125,6 +128,83 @@ def test_a_saved_conversation_goes_on_as_a_chat(chat, endless, fixtures):
     terminal = chat(endless, *SHORT, f"--messages={file}")
     terminal.type("Thanks.")
     assert terminal.prompt_tokens()[0] == piped(endless, f"--messages={file}", "Thanks.")[1]
+
+
+def saved_chats(home):
+    return [json.loads(file.read_text()) for file in (home / "conversations").glob("*.json")]
+
+
+def test_a_chat_is_saved_and_continued_with_its_files_and_settings(chat, endless, tmp_path):
+    notes = tmp_path / "my notes.txt"
+    notes.write_bytes("a ``` fence\r\n".encode("utf-16"))
+    terminal = chat(endless, "--repeat-penalty=100", "--system=Be brief.")
+    assert "is 7, and must be" in terminal.type("/set top_p 7")
+    assert "whole number" in terminal.type("/set max_tokens many")
+    terminal.type("/set max_tokens 12")
+    assert "cannot read" in terminal.type("/attach absent.txt")
+    terminal.type(f"/attach '{notes}'")
+    answer = terminal.type("What is this?").strip()
+    fenced = "File: my notes.txt\n````\na ``` fence\n````\n\nWhat is this?"
+    assert answer == piped(endless, "--system=Be brief.", fenced)[0]
+    assert answer == piped(endless, "--system=Be brief.", f"--attach={notes}", "What is this?")[0]
+    terminal.type(" a secret")
+    terminal.leave()
+    [saved] = saved_chats(tmp_path)
+    assert saved["messages"][0]["files"] == [{"name": "my notes.txt", "text": "a ``` fence\n"}]
+    assert (saved["title"], len(saved["messages"])) == ("What is this?", 2)
+
+    terminal = Terminal([SISKIN, "run", "--continue", "--device=cpu", "--threads=1"], tmp_path)
+    assert "after 2 messages" in terminal.greeting
+    assert re.search(r"max_tokens +12", terminal.type("/set"))
+    assert terminal.type("/system").strip() == "Be brief."
+    terminal.type("And?")
+    assert [len(saved["messages"]) for saved in saved_chats(tmp_path)] == [4]
+
+    next((tmp_path / "conversations").iterdir()).unlink()
+    assert "has been deleted" in terminal.type("Still there?")
+    assert saved_chats(tmp_path) == []
+    terminal.leave()
+
+
+def test_the_apps_chat_is_continued_whole_and_with_another_model(chat, endless, fixtures, tmp_path):
+    shutil.copytree(fixtures / "app/1/conversations", tmp_path / "conversations")
+    [before], other = saved_chats(tmp_path), fixtures / "llama/hf"
+    terminal = chat(endless, *SHORT, "--continue")
+    assert "error:" in terminal.type(f"/model {fixtures / 'prose.txt'}")
+    assert str(other) in terminal.type(f"/model {other}")
+    terminal.type("Thanks.")
+    [after] = saved_chats(tmp_path)
+    assert after["messages"][:-2] == before["messages"]
+    assert after["messages"][-1]["model"] == str(other)
+
+
+def test_a_chat_goes_through_the_server_which_keeps_no_private_message(endless, fixtures, tmp_path):
+    prose, environment = (fixtures / "prose.txt").read_text(), {"SISKIN_HOME": str(tmp_path)}
+    command = [SISKIN, "serve", str(endless), "--port=0", "--device=cpu", "--threads=1"]
+    server = pexpect.spawn(command[0], command[1:], env=environment, encoding="utf-8")
+    server.expect(r"at (http://[\d.:]+)/v1")
+    terminal = Terminal([SISKIN, "run", str(endless), *SHORT], tmp_path)
+    assert "on the server at" in terminal.greeting
+
+    def cached_files():
+        subprocess.run([SISKIN, "stop"], env=environment, check=True)
+        return list((tmp_path / "prompts").iterdir())
+
+    terminal.paste(" " + prose[:900])
+    terminal.type("And?")
+    assert cached_files() == []
+    terminal.type("/clear")
+    assert terminal.paste(prose[:900]).strip() == piped(endless, prose[:900].strip("\n"))[0]
+    assert cached_files() != []
+
+    secret = (tmp_path / "app-secret").read_text().strip()
+    for file in (tmp_path / "conversations").glob("*.json"):
+        url = f"{server.match[1]}/app/conversations/{file.stem}"
+        request = Request(url, method="DELETE", headers={"Authorization": f"Bearer {secret}"})
+        build_opener(ProxyHandler({})).open(request).close()
+    assert (tmp_path / "history").read_text() == "#V2\n/clear\n"
+    terminal.leave()
+    server.close(force=True)
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_program(chat, endless):

@@ -85,7 +85,10 @@ pub use options::{Draft, Io, LoadOptions, Routing, Sampling};
 pub use plan::{GpuPlan, Plan, PlanParts};
 pub use score::Score;
 #[cfg(feature = "server")]
-pub use serve::{PromptCache, ServeOptions, Server};
+pub use serve::{
+    Attachment, Conversation, LoadedModel, PromptCache, RemoteAnswer, RunningServer, ServeOptions,
+    ServedModel, Server,
+};
 #[cfg(feature = "server")]
 pub use settings::{Origin, Setting, Settings};
 #[doc(inline)]

@@ -1,5 +1,7 @@
-//! The app's conversations, a file for each. The page owns their contents; `docs/app.md` has them.
+//! The conversations of the app and the terminal, a file for each. They own their contents; `docs/app.md` has them.
 
+use std::collections::HashSet;
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use axum::http::StatusCode;
@@ -11,6 +13,8 @@ use siskin_store::stored;
 use super::chat_settings;
 use crate::json;
 use crate::refusal::{Refusal, Result};
+
+const HISTORY: &str = "history";
 
 pub struct Conversations {
     home: PathBuf,
@@ -144,9 +148,32 @@ impl Conversations {
         let _lock = stored::lock(&self.home)?;
         stored::remove_temporary(&self.folder)?;
         chat_settings::forget(&self.home, id)?;
+        self.forget_in_history(&path)?;
         stored::remove(&path)?;
         erased.map_err(Refusal::internal)?;
         Ok(json!({}))
+    }
+
+    /// The terminal keeps what was typed there, a message on each line.
+    fn forget_in_history(&self, conversation: &Path) -> Result<(), stored::Error> {
+        let path = self.home.join(HISTORY);
+        let (Ok(history), Ok(Some(Texts { messages, .. }))) =
+            (fs::read_to_string(&path), stored::read(conversation))
+        else {
+            return Ok(());
+        };
+        let escape = |it: &Texts| it.content.replace('\\', r"\\").replace('\n', r"\n");
+        let typed = HashSet::<_>::from_iter(messages.iter().map(escape));
+        let kept = String::from_iter(
+            history
+                .split_inclusive('\n')
+                .filter(|line| !typed.contains(line.trim_end_matches('\n'))),
+        );
+        if kept.len() == history.len() {
+            return Ok(());
+        }
+        stored::replace(&path, kept.as_bytes())
+            .map_err(|source| stored::Error::Write { path, source })
     }
 
     fn path(&self, id: &str) -> Result<PathBuf> {

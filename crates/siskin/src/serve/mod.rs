@@ -1,5 +1,6 @@
 //! The public server: its options, and the wiring of the HTTP side to the loader.
 
+mod conversation;
 mod descriptions;
 mod directory;
 mod downloads;
@@ -10,6 +11,7 @@ mod manager;
 mod options;
 mod preferences;
 mod previews;
+mod remote;
 mod restoration;
 mod shared;
 
@@ -22,11 +24,13 @@ use siskin_runtime::Epoch;
 use siskin_server::app::{Launcher, ModelManager, Secret};
 use siskin_server::{Access, Settings, log_lines_to};
 
+pub use self::conversation::{Attachment, Conversation};
 use self::directory::Directory;
 use self::loader::{Loader, Selection};
 use self::manager::Manager;
 pub use self::options::{PromptCache, ServeOptions};
 use self::preferences::Preferences;
+pub use self::remote::{LoadedModel, RemoteAnswer, RunningServer, ServedModel};
 pub(crate) use self::shared::{Shared, load_shared};
 use crate::files::name_of;
 use crate::{Error, ErrorKind, LoadOptions, Result, Store};

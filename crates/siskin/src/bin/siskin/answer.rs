@@ -7,21 +7,24 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use console::style;
 use indicatif::DecimalBytes;
 use serde::de::IgnoredAny;
-use siskin::{Completion, Event, Finish, GenerateOptions, Message, Model, Prompt};
+use siskin::{Completion, Event, Finish, GenerateOptions, Message, Prompt};
 
+use crate::engine::Engine;
 use crate::{Result, models, note};
 
 pub struct Answerer {
-    pub model: Model,
+    pub engine: Engine,
     pub options: GenerateOptions,
     pub quiet: bool,
+    /// Whether a server must keep nothing of the prompts.
+    pub is_private: bool,
 }
 
 impl Answerer {
     pub fn answer_once(&mut self, prompt: Prompt) -> Result {
         let completion = self.answer(prompt, &AtomicBool::new(false))?;
         if !self.quiet {
-            dim_note(format_args!("[{}; {}]", statistics(&completion), self.model.plan().device));
+            dim_note(format_args!("[{}; {}]", self.statistics(&completion), self.engine.device()));
         }
         // A script would take what was written for the JSON that it asked for.
         let remedy = match completion.finish {
@@ -39,23 +42,14 @@ impl Answerer {
         }
     }
 
-    /// Fits a conversation into the context, and says what that took.
+    /// Fits a conversation into the context, and says what that took. A server does so itself.
     pub fn make_room(&self, messages: &mut Vec<Message>) -> Result {
+        let Engine::Own(model) = &self.engine else { return Ok(()) };
         let before = Vec::from_iter(messages.iter().map(|it| it.content.len()));
-        let dropped = self.model.make_room(messages)?;
+        let dropped = model.make_room(messages)?;
         let mut kept = messages.iter().rev().take_while(|it| it.role != "system").enumerate();
         let is_shortened = kept.any(|(at, it)| it.content.len() < before[before.len() - 1 - at]);
-        let loss = match (dropped, is_shortened) {
-            (0, false) => return Ok(()),
-            (0, true) => "a part of the latest exchange".into(),
-            (_, false) => format!("the oldest {dropped} messages"),
-            (_, true) => format!("the oldest {dropped} messages and a part of the latest exchange"),
-        };
-        let context = self.model.plan().context;
-        dim_note(format_args!(
-            "The context of {context} tokens is full, so the model forgets {loss}. Raise --context \
-             to keep more."
-        ));
+        note_forgetting(dropped, is_shortened, model.plan().context);
         Ok(())
     }
 
@@ -65,7 +59,7 @@ impl Answerer {
         let bar = models::progress_bar(template, self.quiet);
         let (mut out, mut written) = (io::stdout().lock(), Ok(()));
         let (mut reasoning, on_terminal) = (ReasoningPrinter::default(), out.is_terminal());
-        let completion = self.model.generate(prompt, &self.options, |event| {
+        let answer = self.engine.generate(prompt, &self.options, self.is_private, |event| {
             match event {
                 Event::Prefill { done, total, .. } => {
                     bar.set_length(total as u64);
@@ -88,11 +82,12 @@ impl Answerer {
         bar.finish_and_clear();
         reasoning.end();
         written?;
-        let completion = completion?;
+        let (completion, forgotten) = answer?;
         writeln!(out)?;
+        let context = self.engine.context();
+        forgotten.into_iter().for_each(|(count, in_part)| note_forgetting(count, in_part, context));
 
         if completion.finish == Finish::ContextFull {
-            let context = self.model.plan().context;
             note(format_args!(
                 "The answer filled the context of {context} tokens. Raise --context for more."
             ));
@@ -103,32 +98,47 @@ impl Answerer {
         }
         Ok(completion)
     }
+
+    pub fn statistics(&self, completion: &Completion) -> String {
+        let Completion { prompt_tokens, cached_tokens, generated_tokens, .. } = *completion;
+        let mut line = format!("prompt {prompt_tokens} tokens");
+        if cached_tokens > 0 {
+            line += &format!(" ({cached_tokens} cached)");
+        }
+        if !completion.prefill_time.is_zero() {
+            let speed =
+                (prompt_tokens - cached_tokens) as f64 / completion.prefill_time.as_secs_f64();
+            line += &format!(" at {speed:.1}/s");
+        }
+        line += &format!("; answer {generated_tokens}");
+        if generated_tokens > 1 {
+            let speed = (generated_tokens - 1) as f64 / completion.decode_time.as_secs_f64();
+            line += &format!(" at {speed:.1}/s");
+        }
+        if let Engine::Own(_) = self.engine {
+            if generated_tokens > 1 {
+                line += &format!(", {:.0}% expert hits", 100.0 * completion.hit_rate);
+            }
+            if completion.drafted_tokens > 0 {
+                line += &format!(", {} drafted", completion.drafted_tokens);
+            }
+            line += &format!("; {} read", DecimalBytes(completion.read_bytes));
+        }
+        line
+    }
 }
 
-pub fn statistics(completion: &Completion) -> String {
-    let Completion { prompt_tokens, cached_tokens, generated_tokens, .. } = *completion;
-    let cached =
-        if cached_tokens > 0 { format!(" ({cached_tokens} cached)") } else { String::new() };
-    let prefill = match completion.prefill_time.as_secs_f64() {
-        0.0 => String::new(),
-        seconds => format!(" at {:.1}/s", (prompt_tokens - cached_tokens) as f64 / seconds),
+fn note_forgetting(dropped: usize, is_shortened: bool, context: usize) {
+    let loss = match (dropped, is_shortened) {
+        (0, false) => return,
+        (0, true) => "a part of the latest exchange".into(),
+        (_, false) => format!("the oldest {dropped} messages"),
+        (_, true) => format!("the oldest {dropped} messages and a part of the latest exchange"),
     };
-    let decode = match generated_tokens {
-        0 | 1 => String::new(),
-        _ => format!(
-            " at {:.1}/s, {:.0}% expert hits",
-            (generated_tokens - 1) as f64 / completion.decode_time.as_secs_f64(),
-            100.0 * completion.hit_rate,
-        ),
-    };
-    let drafted = match completion.drafted_tokens {
-        0 => String::new(),
-        count => format!(", {count} drafted"),
-    };
-    let read = DecimalBytes(completion.read_bytes);
-    format!(
-        "prompt {prompt_tokens} tokens{cached}{prefill}; answer {generated_tokens}{decode}{drafted}; {read} read"
-    )
+    dim_note(format_args!(
+        "The context of {context} tokens is full, so the model forgets {loss}. Raise --context \
+             to keep more."
+    ));
 }
 
 /// A note that is dimmed on a terminal.

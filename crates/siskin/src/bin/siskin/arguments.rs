@@ -22,6 +22,20 @@ pub enum Command {
     Run(Run),
     /// Serve every model by its name to OpenAI's, Anthropic's and Ollama's clients
     Serve(Serve),
+    /// Show your running servers, and the models that they hold
+    Ps {
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Unload a model from your running servers, and end its requests
+    Stop {
+        /// [default: every model]
+        model: Option<String>,
+        /// End the servers themselves
+        #[arg(long, conflicts_with = "model")]
+        server: bool,
+    },
     /// Answer a file of requests in OpenAI's batch format, or carry on with one
     Batch(Batch),
     /// Install a model, finish installing it, or repair it
@@ -72,20 +86,8 @@ pub struct Load {
 }
 
 impl Load {
-    /// The flags, completed by what the app has applied and by `config.toml`.
-    pub fn settings(&self) -> siskin::Result<Settings> {
-        // A model that is given by its path needs no data folder.
-        let Some(store) = Store::open().ok().filter(|_| !self.flags.no_config) else {
-            return Ok(self.flags.settings());
-        };
-        let name = store.find(&self.model)?.map_or(self.model.clone(), |path| store.name_at(&path));
-        store.settings(Some(&name), self.flags.settings())
-    }
-
     pub fn options(&self) -> siskin::Result<LoadOptions> {
-        let mut options = self.flags.options();
-        self.settings()?.apply(&mut options);
-        Ok(options)
+        self.flags.options_for(&self.model)
     }
 }
 
@@ -120,7 +122,7 @@ pub struct LoadFlags {
     routing: Routing,
     /// A Jinja chat template for this model, in place of its own
     #[arg(long, value_name = "FILE", value_parser = text_of, requires = "model", help_heading = "Loading")]
-    chat_template: Option<String>,
+    pub chat_template: Option<String>,
     /// Pass over config.toml, and what was applied in the app
     #[arg(long, help_heading = "Loading")]
     pub no_config: bool,
@@ -139,6 +141,44 @@ impl LoadFlags {
         settings
     }
 
+    /// Whether any flag asks for a model otherwise than a server would have it.
+    pub fn are_given(&self) -> bool {
+        let Self {
+            memory,
+            gpu_memory,
+            context,
+            device,
+            threads,
+            io,
+            draft,
+            routing,
+            chat_template,
+            no_config,
+        } = self;
+        memory.or(*gpu_memory).is_some()
+            || context.or(*threads).is_some()
+            || device.is_some()
+            || (*io, *draft, *routing) != Default::default()
+            || chat_template.is_some()
+            || *no_config
+    }
+
+    /// The flags, completed by what the app has applied to this model and by `config.toml`.
+    pub fn settings_for(&self, model: &str) -> siskin::Result<Settings> {
+        // A model that is given by its path needs no data folder.
+        let Some(store) = Store::open().ok().filter(|_| !self.no_config) else {
+            return Ok(self.settings());
+        };
+        let name = store.find(model)?.map_or(model.into(), |path| store.name_at(&path));
+        store.settings(Some(&name), self.settings())
+    }
+
+    pub fn options_for(&self, model: &str) -> siskin::Result<LoadOptions> {
+        let mut options = self.options();
+        self.settings_for(model)?.apply(&mut options);
+        Ok(options)
+    }
+
     /// Of the flags alone.
     pub fn options(&self) -> LoadOptions {
         let mut options = LoadOptions::default();
@@ -155,10 +195,17 @@ impl LoadFlags {
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 pub struct Run {
-    #[command(flatten)]
-    pub load: Load,
+    /// An installed name, a catalog name, a hub id or a path
+    #[arg(required_unless_present = "continues")]
+    pub model: Option<String>,
     /// The prompt. Piped input comes before it
     pub prompt: Option<String>,
+    /// Go on with the latest chat, of the terminal or the app [default model: the one that it had]
+    #[arg(long = "continue", short, conflicts_with_all = ["prompt", "raw", "messages"])]
+    pub continues: bool,
+    /// A text file to put before the first message; may be given more than once
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    pub attach: Vec<PathBuf>,
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "messages"])]
     pub raw: bool,
@@ -176,6 +223,8 @@ pub struct Run {
     /// Print no statistics and no progress
     #[arg(long, short)]
     pub quiet: bool,
+    #[command(flatten)]
+    pub load: LoadFlags,
     #[command(flatten)]
     pub sampling: SamplingFlags,
 }

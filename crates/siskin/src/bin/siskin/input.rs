@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use siskin::{Message, decode_text};
+use siskin::{Attachment, Message, decode_text};
 
 use crate::{Result, note};
 
@@ -54,6 +54,11 @@ fn bytes_of(message: &Message) -> usize {
 
 pub fn text(path: &Path) -> Result<String> {
     read(&path.display().to_string(), File::open(path))
+}
+
+pub fn attachment(path: &Path) -> Result<Attachment> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().into();
+    Ok(Attachment { name, text: text(path)?.replace("\r\n", "\n") })
 }
 
 /// JSON as it is, or the name of a file of it.

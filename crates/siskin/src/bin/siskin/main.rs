@@ -7,8 +7,10 @@ mod arguments;
 mod bench;
 mod chat;
 mod doctor;
+mod engine;
 mod input;
 mod models;
+mod processes;
 mod progress;
 mod reports;
 mod run;
@@ -62,6 +64,8 @@ fn run() -> ExitCode {
         Command::App(arguments) => serve::app(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::Serve(arguments) => serve::serve(arguments),
+        Command::Ps { json } => processes::ps(json),
+        Command::Stop { model, server } => processes::stop(model.as_deref(), server),
         Command::Batch(arguments) => serve::batch(arguments),
         Command::Pull(arguments) => models::pull(arguments),
         Command::List => models::list(),

@@ -55,7 +55,11 @@ pub fn clear_cache() -> Result {
 
 /// Loads a model, pulling it first if it has to.
 pub fn load(model: &str, options: &LoadOptions, quiet: bool) -> Result<Model> {
-    let model = Model::load(find(model, quiet)?, options)?;
+    load_at(&find(model, quiet)?, options, quiet)
+}
+
+pub fn load_at(path: &Path, options: &LoadOptions, quiet: bool) -> Result<Model> {
+    let model = Model::load(path, options)?;
     if !quiet {
         note_passed_over(model.plan());
     }
@@ -159,7 +163,7 @@ fn size(bytes: u64) -> String {
 }
 
 /// Rows of a name, figures, and free text.
-fn table<const N: usize>(headings: [&str; N], rows: &[[String; N]]) -> String {
+pub fn table<const N: usize>(headings: [&str; N], rows: &[[String; N]]) -> String {
     let headings = headings.map(String::from);
     let rows = || [&headings].into_iter().chain(rows);
     let cell = |(column, text): (usize, &String)| {

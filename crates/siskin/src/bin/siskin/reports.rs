@@ -33,7 +33,7 @@ pub fn plan(arguments::Plan { load, parallel, json }: arguments::Plan) -> Result
     let mut options = load.options()?;
     options.parallel = parallel;
     let plan = models::store_for(&load.model)?.plan(&load.model, &options)?;
-    let settings = load.settings()?;
+    let settings = load.flags.settings_for(&load.model)?;
     if json {
         let mut report = serde_json::to_value(&plan)?;
         report["settings"] = serde_json::to_value(settings.origins())?;

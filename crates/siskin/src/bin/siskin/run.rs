@@ -2,20 +2,35 @@
 
 use std::io::{self, IsTerminal};
 
-use siskin::{ErrorKind, GenerateOptions, Message, Prompt};
+use siskin::{Conversation, ErrorKind, GenerateOptions, Message, Prompt, Store};
 
 use crate::answer::Answerer;
 use crate::arguments::{Run, SamplingFlags};
-use crate::{Result, chat, input, models};
+use crate::chat::Chat;
+use crate::engine::Engine;
+use crate::{Result, input, models};
 
 pub fn run(arguments: Run) -> Result {
-    let Run { load, prompt, raw, system, messages: file, thinking, json_schema, quiet, sampling } =
-        arguments;
+    let Run {
+        model,
+        prompt,
+        continues,
+        attach,
+        raw,
+        system,
+        messages: file,
+        thinking,
+        json_schema,
+        quiet,
+        load,
+        sampling,
+    } = arguments;
     let mut options = generate_options(sampling);
     options.think = thinking.choice();
     options.json_schema = json_schema.map(input::schema).transpose()?;
     options.validate()?;
 
+    let files = attach.iter().map(|path| input::attachment(path)).collect::<Result<Vec<_>>>()?;
     let mut messages = Vec::from_iter(system.map(|system| Message::new("system", system)));
     messages.extend(file.as_deref().map(input::messages).transpose()?.into_iter().flatten());
     // Raw text is continued exactly as it is.
@@ -26,11 +41,16 @@ pub fn run(arguments: Run) -> Result {
         (Some(piped), Some(prompt)) => Some(piped + "\n\n" + &prompt),
         (piped, prompt) => piped.or(prompt),
     };
+    let prompt = prompt.map(|text| Conversation::question(&text, &files).content);
     input::check_size(&messages, prompt.as_deref())?;
     // A saved conversation that ends with an answer goes on as a chat.
     let is_answered = messages.last().is_some_and(|last| last.role == "assistant");
     let chats = prompt.is_none() && (file.is_none() || is_answered);
-    if prompt.as_deref() == Some("") || chats && (raw || !io::stdin().is_terminal()) {
+    if continues && !io::stdin().is_terminal() {
+        return Err(
+            "--continue needs a terminal. A script can give the conversation to --messages.".into(),
+        );
+    } else if prompt.as_deref() == Some("") || chats && (raw || !io::stdin().is_terminal()) {
         return Err(match file {
             Some(_) => {
                 "the messages end with an answer. Give the next one as an argument, or pipe it in."
@@ -40,18 +60,28 @@ pub fn run(arguments: Run) -> Result {
         .into());
     }
 
-    let mut loading = load.options()?;
-    loading.checkpoints = chats;
-    let mut answerer =
-        Answerer { model: models::load(&load.model, &loading, quiet)?, options, quiet };
+    let saved = continues.then(latest_conversation).transpose()?;
+    let model = model.or_else(|| saved.as_ref()?.model().map(String::from));
+    let model = model.ok_or("that chat has no answer yet. Name a model for it.")?;
+    let path = models::find(&model, quiet)?;
+    let (engine, default_system) = Engine::open(&path, &load, chats, quiet)?;
+    if saved.is_none() && messages.first().is_none_or(|first| first.role != "system") {
+        messages.splice(..0, default_system.map(|text| Message::new("system", text)));
+    }
+    let mut answerer = Answerer { engine, options, quiet, is_private: !chats };
     match prompt {
-        None if chats => chat::chat(answerer, &load.model, messages),
+        None if chats => Chat::new(answerer, load, path, saved, messages, files).run(),
         Some(text) if raw => answerer.answer_once(Prompt::Raw(&text)),
         prompt => {
             messages.extend(prompt.map(|text| Message::new("user", text)));
             answer_conversation(answerer, messages)
         }
     }
+}
+
+fn latest_conversation() -> Result<Conversation> {
+    Ok(Conversation::latest(&Store::open()?)?
+        .ok_or("there is no chat to continue. Leave --continue out.")?)
 }
 
 /// A conversation that fits is taken whole. One that does not forgets, as a chat does.

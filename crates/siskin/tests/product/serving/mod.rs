@@ -5,6 +5,7 @@ mod app;
 mod budget;
 mod changes;
 mod client;
+mod commands;
 mod connections;
 mod editors;
 mod erasure;
