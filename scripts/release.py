@@ -1,5 +1,6 @@
 """Build the release archive for this system, with its SHA-256 beside it, and print its path."""
 
+import argparse
 import hashlib
 import json
 import os
@@ -17,13 +18,12 @@ def output(*command: str) -> str:
     return subprocess.check_output(command, cwd=ROOT, encoding="utf-8")
 
 
-def build(target: str) -> Path:
+def build(target: str, profile: str) -> Path:
     if target.endswith("msvc"):
         # Otherwise it would need Visual C++'s runtime to be installed.
         os.environ["RUSTFLAGS"] = "-C target-feature=+crt-static"
-    report = output(
-        "cargo", "build", "--locked", "--release", "--message-format=json-render-diagnostics"
-    )
+    form = "--message-format=json-render-diagnostics"
+    report = output("cargo", "build", "--locked", f"--profile={profile}", form)
     programs = (json.loads(line).get("executable") for line in report.splitlines())
     return next(Path(program) for program in programs if program)
 
@@ -46,9 +46,25 @@ def licences(packages: list[dict[str, Any]]) -> str:
     return "\n\n".join(sections)
 
 
-def main() -> None:
+def build_wheel(dist: Path, notices: str, profile: str) -> Path:
+    data = ROOT / "target/dist/wheel.data"
+    folder = data / "data/share/doc/siskin"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "THIRD-PARTY.txt").write_text(notices, encoding="utf-8")
+    output("maturin", "build", "--locked", f"--profile={profile}", f"--out={dist}")
+    shutil.rmtree(data)
+    return max(dist.glob("*.whl"), key=lambda wheel: wheel.stat().st_mtime)
+
+
+def announce(file: Path) -> None:
+    digest = hashlib.sha256(file.read_bytes()).hexdigest()
+    Path(f"{file}.sha256").write_bytes(f"{digest}  {file.name}\n".encode())
+    print(file)
+
+
+def main(wheel: bool, profile: str) -> None:
     target = re.findall(r"^host: (\S+)", output("rustc", "-vV"), re.MULTILINE)[0]
-    program = build(target)
+    program = build(target, profile)
     metadata = json.loads(
         output("cargo", "metadata", "--locked", "--format-version=1", f"--filter-platform={target}")
     )
@@ -59,15 +75,19 @@ def main() -> None:
     shutil.copytree(ROOT / "docs", folder / "docs")
     for file in [program, ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "LICENSE"]:
         shutil.copy(file, folder)
-    (folder / "THIRD-PARTY.txt").write_text(licences(metadata["packages"]), encoding="utf-8")
+    notices = licences(metadata["packages"])
+    (folder / "THIRD-PARTY.txt").write_text(notices, encoding="utf-8")
 
     form = "zip" if "windows" in target else "gztar"
     archive = Path(shutil.make_archive(str(folder), form, folder.parent, folder.name))
     shutil.rmtree(folder)
-    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
-    Path(f"{archive}.sha256").write_bytes(f"{digest}  {archive.name}\n".encode())
-    print(archive)
+    announce(archive)
+    if wheel:
+        announce(build_wheel(folder.parent, notices, profile))
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wheel", action="store_true", help="also build the wheel, with maturin")
+    parser.add_argument("--profile", default="release", help="Cargo's, such as dev for a trial")
+    main(**vars(parser.parse_args()))

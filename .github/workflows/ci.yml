@@ -37,16 +37,20 @@ jobs:
           rustup default 1.95.0
       - run: cargo clippy --locked --all-targets -- -D warnings
       - run: cargo test --locked --no-fail-fast
-      - name: Build the archive
-        run: python scripts/release.py
-      - name: Answer with a trained model
-        run: target/release/siskin run granite "What is the capital of France?" --device cpu --max-tokens 12 --seed 1 </dev/null | grep Paris
+      - name: Build the archive and the wheel
+        run: |
+          python -m pip install maturin==1.17.3
+          python scripts/release.py --wheel
+          python -m pip install --no-index target/dist/*.whl
+      - name: Answer with a trained model, from the wheel
+        working-directory: ${{ runner.temp }}
+        run: siskin run granite "What is the capital of France?" --device cpu --max-tokens 12 --seed 1 </dev/null | grep Paris
       - name: Serve it
         run: |
-          target/release/siskin serve granite --device cpu &
+          siskin serve --device cpu &
           curl --fail --retry 60 --retry-delay 2 --retry-connrefused http://127.0.0.1:8080/v1/completions \
-            --data '{"prompt": "The capital of France is", "max_tokens": 4}' | grep Paris
-          kill $!
+            --data '{"model": "granite", "prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}' | grep Paris
+          siskin stop --server
       - uses: actions/upload-artifact@v4
         with:
           name: siskin-${{ matrix.system }}
@@ -63,3 +67,25 @@ jobs:
         with:
           node-version: 22
       - run: .ci/run
+
+  release:
+    name: Attach the archives and the wheels to the tag's release
+    if: github.ref_type == 'tag'
+    needs: [native, everything]
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+    env:
+      GH_TOKEN: ${{ github.token }}
+      GH_REPO: ${{ github.repository }}
+    steps:
+      - uses: actions/download-artifact@v5
+        with:
+          path: dist
+          merge-multiple: true
+      - name: Check that the tag is the version that was built
+        run: ls dist/siskin-"${GITHUB_REF_NAME#v}"-*
+      - run: |
+          gh release view "$GITHUB_REF_NAME" >/dev/null 2>&1 ||
+            gh release create "$GITHUB_REF_NAME" --verify-tag --notes "See CHANGELOG.md."
+          gh release upload "$GITHUB_REF_NAME" dist/* --clobber

@@ -77,3 +77,16 @@ def test_errors(client, server):
     with pytest.raises(ollama.ResponseError) as refusal:
         ollama.Client(server.url).chat(messages=QUESTION, **BRIEF)
     assert refusal.value.status_code == 401
+
+
+def test_models_are_listed_shown_and_seen_loaded(client):
+    client.generate("granite:latest")
+    listed, loaded = client.list().models[0], client.ps().models[0]
+    assert listed.model == loaded.model == "granite:latest"
+    assert listed.size > 10**9 and loaded.context_length == 32768
+    assert loaded.expires_at > listed.modified_at
+    shown = client.show("granite")
+    assert "tools" in shown.capabilities
+    assert shown.modelinfo[f"{shown.details.family}.context_length"] == 32768
+    with pytest.raises(ollama.ResponseError, match="no catalog name"):
+        client.pull("llama3.2")

@@ -55,7 +55,7 @@ pub struct Residency {
     pub family: String,
     pub device: String,
     pub context: usize,
-    /// What it holds of the host's budget now, and of a card's.
+    /// What it holds of the host's budget now, without the server's own part, and of a card's.
     pub memory_bytes: u64,
     pub gpu_bytes: u64,
     pub is_busy: bool,

@@ -9,6 +9,7 @@ use siskin_server::{ModelEntry, Models, PendingLease, Refusal, Residency, Wanted
 use super::loader::Loader;
 use super::manager::Manager;
 use crate::advice::Internal;
+use crate::working::IDLE_BYTES;
 
 pub struct Directory {
     pub loader: Arc<Loader>,
@@ -102,7 +103,7 @@ impl Models for Directory {
                 family: plan.family.clone(),
                 device: plan.device.clone(),
                 context: plan.context,
-                memory_bytes: resident.model.usage().total(),
+                memory_bytes: resident.model.usage().total().saturating_sub(IDLE_BYTES),
                 gpu_bytes: plan
                     .gpu
                     .as_ref()

@@ -336,6 +336,11 @@ fn no_shape_of_request_takes_more_than_it_reserves() {
                 json!({ "max_output_tokens": 1, "stream": true, "metadata": { "a": vec![nested("{\"a\":", "}"); 1000] } }),
             ),
         ),
+        chat(
+            json!({ "n": 128, "max_tokens": 8, "top_logprobs": 20, "chat_template_kwargs": { "a": vec!["a"; 2000] } }),
+        ),
+        (COMPLETIONS, json!({ "prompt": vec![vec![70; 120]; 128], "echo": true, "logprobs": 20 })),
+        (RESPONSES, json!({ "input": prose(3 << 20) })),
         ("/tokenize", json!({ "content": "\u{1}".repeat(330_000), "with_pieces": true })),
         ("/detokenize", json!({ "tokens": vec![70; 140_000] })),
         ("/app/conversations/search", json!({ "words": vec!["a"; 70_000] })),
