@@ -35,6 +35,15 @@ class SlowHub(Hub):
                 self.server.sent_bytes += size
 
 
+@pytest.fixture(autouse=True)
+def other_programs(tmp_path_factory, monkeypatch):
+    """An empty folder of Ollama's, in place of the models that this machine has."""
+    folder = tmp_path_factory.mktemp("ollama")
+    monkeypatch.setenv("OLLAMA_MODELS", str(folder))
+    monkeypatch.setenv("HF_HUB_CACHE", str(folder))
+    return folder
+
+
 @pytest.fixture
 def published(endless, tmp_path_factory):
     """What the hub serves."""

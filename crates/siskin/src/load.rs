@@ -269,8 +269,11 @@ impl Described {
         let experts = spec.moe_layers().flat_map(|moe| &moe.units);
         let experts: u64 = experts.map(|unit| size(&storage.units[unit.0])).sum();
         let dense = storage.units.iter().map(size).sum::<u64>().saturating_sub(experts);
-        let least =
-            summary.least_budget_bytes.saturating_sub(shared + device.cache_bytes(plan.context));
+        // The summary's is without the drafter.
+        let least = plan
+            .host(device)
+            .least_budget
+            .saturating_sub(shared + device.cache_bytes(plan.context));
         let least = least.min(busy);
         // The engine keeps the page tables of its whole budget out of what it is allowed.
         let slots = (plan.expert_count * (plan.expert_slot_bytes + 1)) as u64;

@@ -9,6 +9,7 @@ use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use siskin_store::stored;
 use tempfile::NamedTempFile;
 
 use super::secret::Secret;
@@ -26,6 +27,7 @@ impl Launcher {
     pub fn create(home: &Path, address: SocketAddr, secret: &Secret) -> io::Result<Self> {
         let (folder, path) = (home.join(FOLDER), path(home, address));
         fs::create_dir_all(&folder)?;
+        let _turn = turn(home);
         remove_abandoned(&folder);
         let mut file = NamedTempFile::new_in(folder)?;
         // A browser never sends a fragment, and the page takes it out of the address.
@@ -44,13 +46,15 @@ impl Launcher {
 
     /// That of the server of this home which runs at this address, if one does.
     pub fn find(home: &Path, address: SocketAddr) -> Option<PathBuf> {
+        let _turn = turn(home);
         Some(path(home, address)).filter(|path| is_held(path))
     }
 
     /// The address and the secret of each server that this user runs in this home, the oldest first.
     pub fn running(home: &Path) -> Vec<(SocketAddr, String)> {
-        let entries = home.join(FOLDER).read_dir().into_iter().flatten().flatten();
-        let mut all = Vec::from_iter(entries.filter_map(|entry| {
+        let entries = Vec::from_iter(home.join(FOLDER).read_dir().into_iter().flatten().flatten());
+        let _turn = (!entries.is_empty()).then(|| turn(home));
+        let mut all = Vec::from_iter(entries.iter().filter_map(|entry| {
             let file = File::open(entry.path()).ok()?;
             let metadata = file.metadata().ok().filter(is_private)?;
             matches!(file.try_lock(), Err(TryLockError::WouldBlock)).then_some(())?;
@@ -77,6 +81,11 @@ impl Drop for Launcher {
 fn path(home: &Path, address: SocketAddr) -> PathBuf {
     let name = format!("{}-{}.html", address.ip(), address.port());
     home.join(FOLDER).join(name.replace(':', "_"))
+}
+
+/// Trying a lock takes it, and another process that tried just then would take that for a server's.
+fn turn(home: &Path) -> Option<File> {
+    stored::lock(home).ok()
 }
 
 fn is_held(path: &Path) -> bool {

@@ -61,9 +61,9 @@ impl Directory {
 
 impl Models for Directory {
     fn lease(&self, wanted: &Wanted) -> Result<PendingLease, Refusal> {
-        let name = self.names(&wanted.name, true)?.own;
+        let (name, default) = (self.names(&wanted.name, true)?.own, self.loader.default());
         self.loader.lease(&name, wanted.keep_alive, || {
-            let manager = self.manager.as_ref().ok_or_else(Refusal::stopping)?;
+            let Some(manager) = &self.manager else { return default.ok_or_else(Refusal::stopping) };
             manager
                 .select(&name, None)
                 .map_err(|error| Refusal::unavailable(error.command_message()))

@@ -400,8 +400,7 @@ impl Loader {
         if state.queue.iter().map(|load| load.waiters.len()).sum::<usize>() > self.options.queue {
             return Err(Refusal::queue_full());
         } else if state.queue.iter().all(|load| load.selection.name != name) {
-            let selection = state.default.clone().filter(|_| is_default).map_or_else(select, Ok)?;
-            state.enqueue(selection, false);
+            state.enqueue(select()?, false);
         }
         let load =
             state.queue.iter_mut().find(|it| it.selection.name == name).expect("it is queued");

@@ -147,7 +147,12 @@ impl Siskin {
             .env("HF_TOKEN_PATH", self.home.path().join("no-token"))
             .env("HF_HUB_CACHE", self.home.path().join("huggingface"))
             .env("OLLAMA_MODELS", self.home.path().join("ollama"))
-            .env("HOME", self.home.path())
+            .envs(["HOME", "USERPROFILE"].map(|name| (name, self.home.path())))
+            // Drivers keep what they have compiled in the home folder.
+            .envs(
+                ["MESA_SHADER_CACHE_DIR", "CUDA_CACHE_PATH"]
+                    .map(|name| (name, env!("CARGO_TARGET_TMPDIR"))),
+            )
             .env("HF_ENDPOINT", &self.endpoint)
             .env("NO_PROXY", "*");
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -50,6 +50,8 @@ pub fn run(arguments: Run) -> Result {
         return Err(
             "--continue needs a terminal. A script can give the conversation to --messages.".into(),
         );
+    } else if !files.is_empty() && prompt.is_none() && !chats {
+        return Err("--attach needs a message. Give one as an argument, or pipe it in.".into());
     } else if prompt.as_deref() == Some("") || chats && (raw || !io::stdin().is_terminal()) {
         return Err(match file {
             Some(_) => {

@@ -1,14 +1,11 @@
 //! The commands that use a running server: `run`, `ps` and `stop`.
 
-use std::fs;
-
 use serde_json::json;
 
 use super::app::with_models;
 use super::client::{CHAT, hello};
 use super::models::loaded;
 use super::process::{Serving, prose};
-use crate::support::Siskin;
 
 const SHORT: [&str; 3] = ["--max-tokens=9", "--seed=1", "--temperature=3"];
 
@@ -73,7 +70,10 @@ fn ps_shows_and_stop_ends_what_a_server_holds() {
 #[cfg(unix)]
 #[test]
 fn a_server_is_the_users_own_only_by_a_private_file_that_it_holds() {
+    use std::fs;
     use std::os::unix::fs::PermissionsExt;
+
+    use crate::support::Siskin;
 
     let (siskin, count) =
         (Siskin::new(), |it: &Siskin| it.json(&["ps", "--json"]).as_array().unwrap().len());
