@@ -180,7 +180,7 @@ impl Internal for siskin_text::Error {
                 "Check the messages, or give another with --chat-template.",
                 "Check the messages, or give another in `LoadOptions::chat_template`.",
             ),
-            Self::NoTools | Self::NoInfill => cause(ErrorKind::Unsupported),
+            Self::ImageDropped(_) | Self::NoTools | Self::NoInfill => cause(ErrorKind::Unsupported),
             Self::Split(_) | Self::Schema(_) | Self::ToolSchema { .. } | Self::Grammar(_) => {
                 cause(ErrorKind::InvalidInput)
             }

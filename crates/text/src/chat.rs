@@ -1,6 +1,7 @@
 //! A conversation, whichever protocol it came in and whichever model it goes to.
 
 use serde_json::{Map, Value};
+use siskin_image::Image;
 
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
@@ -21,6 +22,13 @@ pub struct Chat {
     pub omits_generation_prompt: bool,
 }
 
+impl Chat {
+    /// Those of all its messages.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.messages.iter().flat_map(|message| &message.images).map(|(_, image)| image)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Message {
     /// `system`, `user`, `assistant` or `tool`.
@@ -28,6 +36,8 @@ pub struct Message {
     /// Who speaks, for a template that asks.
     pub name: String,
     pub content: String,
+    /// Each with the offset in `content` before which it stands.
+    pub images: Vec<(usize, Image)>,
     pub reasoning: String,
     pub calls: Vec<Call>,
     /// The call that a tool's message answers.
@@ -37,6 +47,11 @@ pub struct Message {
 impl Message {
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
         Self { role: role.into(), content: content.into(), ..Self::default() }
+    }
+
+    /// Adds an image after the content so far.
+    pub fn push_image(&mut self, image: Image) {
+        self.images.push((self.content.len(), image));
     }
 
     pub fn is_system(&self) -> bool {

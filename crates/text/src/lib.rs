@@ -7,6 +7,7 @@ mod defaults;
 mod effort;
 mod grammar;
 mod history;
+mod images;
 mod infill;
 mod load;
 mod needs;
@@ -32,6 +33,7 @@ pub use load::FILES;
 pub use prompt::Opening;
 pub use reply::{Output, Reply};
 pub use schema::close_objects;
+pub use siskin_image::Image;
 pub use template::Template;
 pub use tokenizer::Tokenizer;
 
@@ -45,6 +47,8 @@ pub enum Error {
     NoTemplate,
     #[error("the model's chat template failed: {0}.")]
     Template(String),
+    #[error("the model's chat template leaves out {0}. Send it in a message of the user.")]
+    ImageDropped(String),
     #[error("the tokenizer cannot split this text: {0}. Shorten its longest run of spaces.")]
     Split(String),
     #[error(
@@ -72,6 +76,8 @@ pub struct Text {
     /// Begins a raw prompt.
     pub start_token: Option<u32>,
     pub stop_tokens: Vec<u32>,
+    /// The tokens that go before and after a text that is to be embedded.
+    pub frame: [Vec<u32>; 2],
     pub reasoning: Reasoning,
     pub sampling: SamplingDefaults,
     /// The spellings of the start and end tokens.
@@ -88,6 +94,7 @@ impl Text {
             template: None,
             start_token: None,
             stop_tokens,
+            frame: Default::default(),
             reasoning: Reasoning::None,
             sampling: SamplingDefaults { temperature: Some(0.0), ..Default::default() },
             markers,

@@ -7,8 +7,13 @@ use crate::defaults::Family;
 use crate::{Result, SamplingDefaults, Text, Tokenizer, template};
 
 /// The files beside a safetensors model's weights that this crate reads.
-pub const FILES: [&str; 4] =
-    ["tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"];
+pub const FILES: [&str; 5] = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+];
 
 impl Text {
     pub fn load(folder: &dyn Folder, checkpoint: Checkpoint, spec: &Spec) -> Result<Self> {
@@ -36,15 +41,25 @@ fn from_gguf(
     let (tokenizer, adds_start) = Tokenizer::from_gguf(config, vocabulary)?;
     let ids = |name: &str| token_ids(config, &format!("tokenizer.ggml.{name}"));
     // SentencePiece has these unless it says otherwise.
-    let has_defaults = config.get::<String>("tokenizer.ggml.model")? == "llama";
+    let model = config.get::<String>("tokenizer.ggml.model")?;
+    let has_defaults = model == "llama";
     let start = ids("bos_token_id")?.pop().or(has_defaults.then_some(1));
     let end = ids("eos_token_id")?.pop().or(has_defaults.then_some(2));
     let stop_tokens =
         [Vec::from_iter(end), ids("eos_token_ids")?, ids("eot_token_id")?, ids("eom_token_id")?];
     let markers = [start, end].map(|id| id.and_then(|id| tokenizer.spelling(id)));
     let start_token = start.filter(|_| adds_start || spec.needs_start_token);
+    let frame = if model == "bert" {
+        // The misspelling is GGUF's.
+        let first = ids("cls_token_id")?.pop().or(start).or(tokenizer.id("[CLS]"));
+        [first, ids("seperator_token_id")?.pop().or(tokenizer.id("[SEP]"))]
+    } else {
+        let adds_end = config.optional("tokenizer.ggml.add_eos_token")?.unwrap_or(false);
+        [start_token, end.filter(|_| adds_end)]
+    };
     let text = Text {
         start_token,
+        frame: frame.map(Vec::from_iter),
         // Some converters take it out of the template, and rely on this.
         starts_chats: start_token.is_some(),
         sampling: SamplingDefaults::from_gguf(config)?,
@@ -54,8 +69,8 @@ fn from_gguf(
 }
 
 fn from_files(folder: &dyn Folder, config: &Config, spec: &Spec) -> Result<(Text, Option<String>)> {
-    let [tokenizer, settings, generation, template] = FILES;
-    let (tokenizer, prefix) = Tokenizer::from_json(folder, tokenizer)?;
+    let [tokenizer, settings, generation, template, processor] = FILES;
+    let (tokenizer, frame) = Tokenizer::from_json(folder, tokenizer)?;
     let (settings, generation) =
         (Config::read(folder, settings)?, Config::read(folder, generation)?);
     // A special token is named by its text, or by an object that holds the text.
@@ -73,15 +88,20 @@ fn from_files(folder: &dyn Folder, config: &Config, spec: &Spec) -> Result<(Text
         stop_tokens.extend(token_ids(source, "eos_token_id")?);
     }
     let adds_start = settings.optional("add_bos_token")?.unwrap_or(false);
+    // A token that goes after a text would end the prompt that the model is to continue.
+    let prefix = frame[0].first().copied();
     let text = Text {
         start_token: prefix.or(start.filter(|_| adds_start || spec.needs_start_token)),
+        frame,
         starts_chats: spec.needs_start_token,
         sampling: SamplingDefaults::from_generation_config(&generation)?,
         ..Text::new(tokenizer, markers, stop_tokens)
     };
     let source = match folder.text(template)? {
         Some(source) => Some(source),
-        None => template::source_in(&settings)?,
+        // A model that sees images may have one for its processor.
+        None => template::source_in(&Config::read(folder, processor)?)?
+            .or(template::source_in(&settings)?),
     };
     Ok((text, source))
 }

@@ -38,16 +38,65 @@ pub struct Needs {
     /// It writes no line breaks beside `<think>` and `</think>`.
     pub tight_reasoning: bool,
     pub efforts: Efforts,
+    pub parts: Parts,
+}
+
+/// How a template takes content that is a list of parts.
+#[derive(Clone, Debug, Default)]
+pub struct Parts {
+    /// It drops content that is a string, as SmolVLM's first one does.
+    pub required: bool,
+    /// What it writes for an image.
+    pub image_marker: String,
+    /// Those in whose messages it does so.
+    pub image_roles: Vec<&'static str>,
+}
+
+impl Parts {
+    fn of(template: &Template) -> Self {
+        let render = |messages: Value| template.render(json!({ "messages": messages }));
+        let text = |text: &str| json!({ "type": "text", "text": text });
+        let parts = json!([text("PRE_8"), { "type": "image" }, text("POST_9")]);
+        let say =
+            |role: &str| json!({ "role": role, "content": parts, "tool_call_id": "aaaaaaaaa" });
+        let shown = render(json!([say("user")])).unwrap_or_default();
+        let between = shown.split_once("PRE_8").and_then(|(_, rest)| rest.split_once("POST_9"));
+        // A template that knows no parts prints the list.
+        let Some((marker, _)) = between.filter(|(between, _)| !between.contains("type")) else {
+            return Self::default();
+        };
+        let user = json!({ "role": "user", "content": "ASK_1" });
+        let required = !render(json!([user])).is_ok_and(|prompt| prompt.contains("ASK_1"));
+        let (marker, user) = (marker.trim(), json!({ "role": "user", "content": [text("ASK_1")] }));
+        let call = json!({ "id": "aaaaaaaaa", "type": "function", "function": { "name": "f", "arguments": {} } });
+        let call = json!({ "role": "assistant", "content": "", "tool_calls": [call] });
+        let chats = [
+            ("system", json!([say("system"), user])),
+            ("user", json!([say("user")])),
+            ("assistant", json!([user, say("assistant"), user])),
+            ("tool", json!([user, call, say("tool")])),
+        ];
+        let shows = |chat: Value| {
+            !marker.is_empty() && render(chat).is_ok_and(|it| it.matches(marker).count() == 1)
+        };
+        let image_roles = chats.into_iter().filter_map(|(role, chat)| shows(chat).then_some(role));
+        Self { required, image_marker: marker.into(), image_roles: image_roles.collect() }
+    }
 }
 
 impl Needs {
     pub fn of(template: &Template) -> Self {
+        let parts = Parts::of(template);
         let render = |messages: &[&Value], tools: &Value| {
             template.render(json!({ "messages": messages, "tools": tools })).unwrap_or_default()
         };
+        let content = |text: &str| match parts.required {
+            true => json!([{ "type": "text", "text": text }]),
+            false => json!(text),
+        };
         let [system, user, answer, again] =
             [("system", "SYS_0"), ("user", "ASK_1"), ("assistant", "SAY_2"), ("user", "ASK_3")]
-                .map(|(role, content)| json!({ "role": role, "content": content }));
+                .map(|(role, text)| json!({ "role": role, "content": content(text) }));
         let plain = |messages: &[&Value]| render(messages, &Value::Null);
         let exchange = plain(&[&user, &answer, &again]);
         let Some((_, after_answer)) = exchange.split_once("SAY_2") else { return Self::default() };
@@ -72,6 +121,7 @@ impl Needs {
             after_answer: after_answer.into(),
             tight_reasoning: reasoned.is_ok_and(|it| it.contains("<think>WHY_7</think>SAY_2")),
             efforts: Efforts::of(template),
+            parts: parts.clone(),
             ..Self::default()
         };
         if template.dialect.is_none() {
@@ -87,16 +137,16 @@ impl Needs {
         };
         let simple = tools(json!({ "type": "string", "description": "X" }));
         let equipped = |messages: &[&Value]| render(messages, &simple);
-        let calls = |content: &str, ids: &[&str]| {
+        let calls = |text: &str, ids: &[&str]| {
             let call = |id| {
                 let function = json!({ "name": "f", "arguments": { "x": format!("ARG_{id}") } });
                 json!({ "id": id, "type": "function", "function": function })
             };
-            json!({ "role": "assistant", "content": content, "tool_calls": Value::from_iter(ids.iter().map(call)) })
+            json!({ "role": "assistant", "content": content(text), "tool_calls": Value::from_iter(ids.iter().map(call)) })
         };
         let ids = ["aaaaaaaaa", "bbbbbbbbb"];
         let [first, second] = ids.map(
-            |id| json!({ "role": "tool", "name": "f", "tool_call_id": id, "content": "OUT_5" }),
+            |id| json!({ "role": "tool", "name": "f", "tool_call_id": id, "content": content("OUT_5") }),
         );
         let call = calls("", &ids[..1]);
 

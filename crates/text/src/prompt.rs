@@ -1,9 +1,11 @@
 //! From a conversation to a prompt: renders it, and mends what the template gets wrong.
 
 use serde_json::{Value, json};
+use siskin_image::Image;
 use siskin_model::Reasoning;
 
-use crate::needs::Needs;
+use crate::images::{self, Tags};
+use crate::needs::{Needs, Parts};
 use crate::schema::{self, Inliner};
 use crate::template::JSON_NULL;
 use crate::{Call, Chat, Dialect, Error, Message, Result, Template, Text, Tool, history, python};
@@ -18,12 +20,24 @@ pub struct Opening {
 impl Text {
     /// The text for [`Tokenizer::encode_escaped`](crate::Tokenizer::encode_escaped). Only the
     /// template makes control tokens: one that is spelled out in a message or a tool stays text.
-    pub fn render(&self, mut chat: Chat) -> Result<String> {
+    /// Images are left out.
+    pub fn render(&self, chat: Chat) -> Result<String> {
+        Ok(self.render_with_images(chat, &|_| String::new())?.0)
+    }
+
+    /// The same with `spell(image)`, whose control tokens count as such, in place of the template's
+    /// marker for each image. Also returns the images in the prompt's order.
+    pub fn render_with_images(
+        &self,
+        mut chat: Chat,
+        spell: &dyn Fn(&Image) -> String,
+    ) -> Result<(String, Vec<Image>)> {
         let template = self.template.as_ref().ok_or(Error::NoTemplate)?;
         let (dialect, needs) = (template.dialect, &template.needs);
         if dialect.is_none() && !chat.tools.is_empty() {
             return Err(Error::NoTools);
         }
+        let tags = Tags::take(&mut chat);
         let opening = self.opening(&chat);
         if let Some(opening) = &opening {
             chat.thinking = Some(opening.answer.is_none() || !opening.reasoning.is_empty());
@@ -42,7 +56,7 @@ impl Text {
             None => Preambles::default(),
         };
 
-        let mut prompt = preambles.insert(template.render(self.context(&chat, template))?, self);
+        let mut prompt = preambles.insert(self.fill(template, &chat, &tags)?, self);
         if dialect == Some(Dialect::Gemma) {
             prompt = mend_gemma(prompt, &chat);
         }
@@ -53,7 +67,32 @@ impl Text {
         if let Some(start) = start.filter(|start| !prompt.trim_start().starts_with(*start)) {
             prompt.insert_str(0, start);
         }
-        Ok(prompt)
+        tags.spell(prompt, spell)
+    }
+
+    /// Runs the template, with the images' tags where it writes its markers.
+    fn fill(&self, template: &Template, chat: &Chat, tags: &Tags) -> Result<String> {
+        let Parts { required, image_marker, image_roles } = &template.needs.parts;
+        let render = |shows_images: bool| {
+            let (mut context, mut shown) = (self.context(chat, template), Vec::new());
+            for message in context["messages"].as_array_mut().into_iter().flatten() {
+                let Some(text) = message["content"].as_str() else { continue };
+                let has_role = image_roles.iter().any(|role| message["role"] == *role);
+                if shows_images && has_role && tags.are_in(text) {
+                    shown.extend(tags.only(text));
+                    message["content"] = tags.parts(text);
+                } else if *required {
+                    message["content"] = json!([{ "type": "text", "text": text }]);
+                }
+            }
+            template.render(context).map(|prompt| (prompt, shown))
+        };
+        let (prompt, shown) = render(true)?;
+        if shown.is_empty() {
+            return Ok(prompt);
+        }
+        // Where the markers cannot be told apart, the tags go through as text.
+        images::retag(&prompt, image_marker, &shown).map_or_else(|| Ok(render(false)?.0), Ok)
     }
 
     pub fn opening(&self, chat: &Chat) -> Option<Opening> {
@@ -152,7 +191,7 @@ impl Text {
     }
 
     fn message(&self, message: &Message, template: &Template) -> Value {
-        let Message { role, name, content, reasoning, calls, call_id } = message;
+        let Message { role, name, content, reasoning, calls, call_id, .. } = message;
         let escape = |text: &str| self.tokenizer.escape(text);
         let mut json = json!({ "role": escape(role), "content": escape(content) });
         let function =

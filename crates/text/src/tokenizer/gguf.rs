@@ -3,8 +3,9 @@
 use siskin_model::gguf::Vocabulary;
 use siskin_model::{Config, Error, Result};
 
+use super::alphabet::SPACE;
 use super::splits::{DIGITS, WORDS};
-use super::{Added, LeadingSpace, Normalizer, Parts, Pipeline, Rules, Tokenizer};
+use super::{Added, LeadingSpace, Normalizer, Parts, Pipeline, Rules, Tokenizer, WordPiece};
 
 // llama.cpp's token types.
 const NORMAL: u8 = 1;
@@ -62,6 +63,7 @@ impl Tokenizer {
                 let scores = (0..).zip(scores).map(|(id, it)| (kind(id) == NORMAL).then_some(it));
                 (sentence_piece(config)?, Rules::Scores(scores.collect()), true)
             }
+            "bert" => (word_piece(config, tokens.len())?, Rules::Scores(Vec::new()), true),
             _ => return Err(unsupported(format!("the tokenizer `{model}`"))),
         };
 
@@ -95,6 +97,23 @@ fn sentence_piece(config: &Config) -> Result<Pipeline> {
     Ok(Pipeline { normalizer: Normalizer { composes: false, space }, ..Pipeline::default() })
 }
 
+/// The converter marks the first piece of a word, where BERT marks the others.
+fn word_piece(config: &Config, tokens: usize) -> Result<Pipeline> {
+    const UNKNOWN_ID: &str = "tokenizer.ggml.unknown_token_id";
+    let unknown = config.optional(UNKNOWN_ID)?.unwrap_or(100);
+    if unknown as usize >= tokens {
+        return Err(config.invalid(UNKNOWN_ID, "is beyond the vocabulary"));
+    }
+    let lowercases = config.optional("tokenizer.ggml.normalizer.lowercase")?.unwrap_or(true);
+    let strips_accents = config.optional("tokenizer.ggml.normalizer.strip_accents")?;
+    let word_piece = WordPiece {
+        lowercases,
+        strips_accents: strips_accents.unwrap_or(lowercases),
+        ..WordPiece::uncased([SPACE.into(), String::new()], unknown)
+    };
+    Ok(Pipeline { word_piece: Some(word_piece), ..Pipeline::default() })
+}
+
 /// The pipeline that llama.cpp knows by this name. It leaves out the NFC of Qwen's own files.
 fn byte_level(name: &str) -> Option<Pipeline> {
     // Each ends with the signs, and then the spaces, that are left over.
@@ -122,5 +141,5 @@ fn byte_level(name: &str) -> Option<Pipeline> {
         _ if TEKKEN.contains(&name) => (by_case("", DIGITS), true),
         _ => return None,
     };
-    Some(Pipeline { normalizer: Normalizer::default(), splits, byte_level: true, whole_words })
+    Some(Pipeline { splits, byte_level: true, whole_words, ..Pipeline::default() })
 }

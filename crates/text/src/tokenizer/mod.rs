@@ -1,7 +1,8 @@
 //! Byte-pair encoding over flat tables: some 15 MiB for a vocabulary of 262,144.
 //!
 //! A text is cut at its added tokens. Each stretch between them is normalized and split into
-//! words, and each word is spelled in the alphabet and merged.
+//! words, and each word is spelled in the alphabet and merged. BERT's WordPiece takes the place of
+//! those steps.
 
 mod added;
 mod alphabet;
@@ -11,6 +12,7 @@ mod merges;
 mod normalizer;
 mod splits;
 mod vocabulary;
+mod wordpiece;
 
 use std::borrow::Cow;
 
@@ -22,6 +24,7 @@ use self::merges::{Merges, Rules};
 use self::normalizer::{LeadingSpace, Normalizer};
 use self::splits::Splits;
 use self::vocabulary::Vocabulary;
+use self::wordpiece::WordPiece;
 use crate::Result;
 
 /// What either file format provides.
@@ -42,6 +45,7 @@ struct Pipeline {
     byte_level: bool,
     /// Whether a word that is itself a token skips the merges.
     whole_words: bool,
+    word_piece: Option<WordPiece>,
 }
 
 pub struct Tokenizer {
@@ -54,6 +58,7 @@ pub struct Tokenizer {
     whole_words: bool,
     alphabet: Alphabet,
     merges: Merges,
+    word_piece: Option<WordPiece>,
 }
 
 impl Tokenizer {
@@ -61,7 +66,7 @@ impl Tokenizer {
         if tokens.is_empty() {
             return Err("it lists no tokens".into());
         }
-        let Pipeline { normalizer, splits, byte_level, whole_words } = pipeline;
+        let Pipeline { normalizer, splits, byte_level, whole_words, word_piece } = pipeline;
         let vocabulary = Vocabulary::new(tokens);
         hidden.sort_unstable();
         Ok(Self {
@@ -73,6 +78,7 @@ impl Tokenizer {
             hidden,
             normalizer,
             whole_words,
+            word_piece,
         })
     }
 
@@ -86,7 +92,7 @@ impl Tokenizer {
 
     /// Whether encoding puts a space before a text, which decoding should take off again.
     pub fn adds_space(&self) -> bool {
-        self.normalizer.space != LeadingSpace::Never
+        self.normalizer.space != LeadingSpace::Never || self.word_piece.is_some()
     }
 
     pub fn id(&self, spelling: &str) -> Option<u32> {
@@ -136,7 +142,12 @@ impl Tokenizer {
         while !text.is_empty() {
             let (plain, added, rest) = self.added.cut(text);
             let plain = self.normalizer.apply(restore(plain), tokens.is_empty());
-            self.splits.for_each_word(&plain, &mut |word| self.encode_word(word, &mut tokens))?;
+            match &self.word_piece {
+                Some(word_piece) => word_piece.encode(&self.vocabulary, &plain, &mut tokens),
+                None => self
+                    .splits
+                    .for_each_word(&plain, &mut |it| self.encode_word(it, &mut tokens))?,
+            }
             tokens.extend(added);
             text = rest;
         }
@@ -162,6 +173,8 @@ impl Tokenizer {
             Vec::new()
         } else if self.is_added(id) {
             spelling.into()
+        } else if let Some(word_piece) = &self.word_piece {
+            word_piece.text(&String::from_utf8_lossy(spelling)).into()
         } else {
             self.alphabet.bytes(&String::from_utf8_lossy(spelling))
         }

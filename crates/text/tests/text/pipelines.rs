@@ -105,15 +105,16 @@ fn scores_choose_the_merges_and_never_make_a_control_token() {
 }
 
 #[test]
-fn the_start_token_is_found_in_a_sequence_of_post_processors() {
+fn the_tokens_around_a_text_are_found_in_a_sequence_of_post_processors() {
     let mut file = tokenizer_file("bytes", "llama-bpe");
-    assert_eq!(parse(file.to_string()).unwrap().1, None);
-    let single = json!([{ "SpecialToken": { "id": "<s>" } }, { "Sequence": { "id": "A" } }]);
+    assert!(parse(file.to_string()).unwrap().1.concat().is_empty());
+    let special = |token: &str| json!({ "SpecialToken": { "id": token } });
+    let single = json!([special("<s>"), { "Sequence": { "id": "A" } }, special("<think>")]);
     let steps =
         json!([{ "type": "ByteLevel" }, { "type": "TemplateProcessing", "single": single }]);
     file["post_processor"] = json!({ "type": "Sequence", "processors": steps });
-    let (tokenizer, start) = parse(file.to_string()).unwrap();
-    assert_eq!(start.and_then(|start| tokenizer.spelling(start)).unwrap(), "<s>");
+    let (tokenizer, frame) = parse(file.to_string()).unwrap();
+    assert_eq!(frame, ["<s>", "<think>"].map(|token| [tokenizer.id(token).unwrap()]));
 }
 
 #[test]

@@ -121,7 +121,7 @@ pub fn tokenizer_fixture(alphabet: &str) -> Value {
     read_json(fixtures().join(format!("tokenizers/{alphabet}.json")))
 }
 
-pub fn parse(file: impl AsRef<[u8]>) -> Result<(Tokenizer, Option<u32>)> {
+pub fn parse(file: impl AsRef<[u8]>) -> Result<(Tokenizer, [Vec<u32>; 2])> {
     Tokenizer::from_json(&OneFile(file.as_ref()), "tokenizer.json")
 }
 

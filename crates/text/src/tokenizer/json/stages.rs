@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::tokenizer::alphabet::SPACE;
 use crate::tokenizer::splits::{DIGITS, WORDS};
-use crate::tokenizer::{LeadingSpace, Pipeline};
+use crate::tokenizer::{LeadingSpace, Pipeline, WordPiece};
 
 const MAX_STAGE: usize = 64 << 10;
 
@@ -112,9 +112,45 @@ fn metaspace(step: &Value, pipeline: &mut Pipeline) -> Option<()> {
     Some(())
 }
 
-/// The token that a post-processor puts before a text. One that it puts after would end the
-/// prompt that the model is to continue, and so is ignored.
-pub fn prefix(post_processor: &Stage) -> Option<&str> {
-    let steps = post_processor.steps("processors");
-    steps.into_iter().find_map(|step| step["single"][0]["SpecialToken"]["id"].as_str())
+/// Takes the settings of BERT's normalizer. Fails with the name of any other step.
+pub fn bert(
+    normalizer: &Stage,
+    pre_tokenizer: &Stage,
+    word_piece: WordPiece,
+) -> Result<WordPiece, String> {
+    let step = match normalizer.steps("normalizers")[..] {
+        [step] if step["type"] == "BertNormalizer" => step,
+        _ => return Err(format!("WordPiece after the normalizer {}", normalizer.0)),
+    };
+    if !matches!(pre_tokenizer.steps("pretokenizers")[..], [it] if it["type"] == "BertPreTokenizer")
+    {
+        return Err(format!("WordPiece after the pre-tokenizer {}", pre_tokenizer.0));
+    }
+    let lowercases = step["lowercase"] != false;
+    Ok(WordPiece {
+        cleans: step["clean_text"] != false,
+        isolates_han: step["handle_chinese_chars"] != false,
+        strips_accents: step["strip_accents"].as_bool().unwrap_or(lowercases),
+        lowercases,
+        ..word_piece
+    })
+}
+
+/// The spellings of the tokens that a post-processor puts before and after a text.
+pub fn frame(post_processor: &Stage) -> [Vec<String>; 2] {
+    let mut frame = [Vec::new(), Vec::new()];
+    for step in post_processor.steps("processors") {
+        if step["type"] == "BertProcessing" {
+            frame =
+                ["cls", "sep"].map(|key| Vec::from_iter(step[key][0].as_str().map(String::from)));
+        }
+        let mut side = 0;
+        for item in step["single"].as_array().into_iter().flatten() {
+            match item["SpecialToken"]["id"].as_str() {
+                Some(token) => frame[side].push(token.into()),
+                None => side = 1,
+            }
+        }
+    }
+    frame
 }

@@ -24,6 +24,10 @@ impl Entries {
         self.ids.push(id);
     }
 
+    pub fn id(&self, spelling: &str) -> Option<u32> {
+        Some(self.ids[self.spellings.iter().position(|it| it == spelling.as_bytes())?])
+    }
+
     pub fn by_id(self) -> Result<Strings, String> {
         let (count, last) = (self.ids.len(), self.ids.iter().max().map(|&id| id as usize));
         if let Some(id) = last.filter(|&id| id >= count + MAX_GAPS) {
