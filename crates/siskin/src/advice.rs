@@ -265,7 +265,11 @@ impl Internal for siskin_store::Error {
             | Self::SeveralModels { .. }
             | Self::AlreadyInstalled(_)
             | Self::WhichFile { .. } => cause(ErrorKind::InvalidInput),
-            Self::NewerFormat { .. } => cause(ErrorKind::Unsupported),
+            Self::NoEncoder(_) => cause(ErrorKind::NotFound).advise(
+                "Name the model's original repository, or an mmproj file, with --vision=SOURCE.",
+                "Name the model's original repository, or an mmproj file, with `PartSource::Given`.",
+            ),
+            Self::Blind | Self::NewerFormat { .. } => cause(ErrorKind::Unsupported),
             Self::Cancelled => cause(ErrorKind::Cancelled),
         }
     }

@@ -25,6 +25,10 @@ pub struct CatalogModel {
     pub download_bytes: u64,
     /// About the least budget that runs it on the CPU, with a context of 4,096 tokens.
     pub least_memory_bytes: u64,
+    /// About how much more [`PullOptions::vision`](crate::PullOptions::vision) fetches, where that is known.
+    pub vision_bytes: Option<u64>,
+    /// Whether it makes embeddings, and no answers.
+    pub embeds: bool,
     traffic: TokenTraffic,
 }
 
@@ -42,9 +46,9 @@ pub struct Resources {
 
 impl CatalogModel {
     /// A rough estimate of how fast the CPU would decode. There is none if the memory is too small,
-    /// or if it depends on a disk that could not be measured.
+    /// if it depends on a disk that could not be measured, or for an embedding model.
     pub fn tokens_per_second(&self, resources: &Resources) -> Option<f64> {
-        let TokenTraffic { shared, active, experts } = self.traffic;
+        let TokenTraffic { shared, active, experts } = (!self.embeds).then_some(self.traffic)?;
         let [shared, active, experts] = [shared, active, experts].map(|it| f64::from(it) * 1e6);
         let spare = resources.memory_bytes.checked_sub(self.least_memory_bytes)? as f64;
         let cached = if experts > 0.0 { ((spare - shared) / experts).clamp(0.0, 1.0) } else { 1.0 };
@@ -77,6 +81,8 @@ impl Store {
             summary: entry.summary,
             download_bytes: entry.download_megabytes * 1_000_000,
             least_memory_bytes: entry.least_mebibytes << 20,
+            vision_bytes: entry.vision_megabytes.map(|megabytes| megabytes * 1_000_000),
+            embeds: entry.embeds,
             traffic: entry.traffic,
         };
         CATALOG.iter().map(public).collect()

@@ -7,7 +7,8 @@ use siskin_text::{Chat, Format, Output};
 use crate::advice::Internal;
 use crate::task::ModelTask;
 use crate::{
-    Completion, Error, ErrorKind, Event, Finish, Logprob, Model, Result, Tool, ToolCall, ToolChoice,
+    Completion, Error, ErrorKind, Event, Finish, Image, Logprob, Model, Result, Tool, ToolCall,
+    ToolChoice,
 };
 
 /// What a message takes beside its text, once it is a template's variable.
@@ -25,6 +26,8 @@ pub struct Message {
     pub role: String,
     /// Plain text. It cannot spell a control token.
     pub content: String,
+    /// They stand before the text, and need a model that was loaded with `LoadOptions::vision`.
+    pub images: Vec<Image>,
     /// Those that the assistant made after its text.
     pub calls: Vec<ToolCall>,
 }
@@ -32,7 +35,7 @@ pub struct Message {
 impl Message {
     /// A message of this role.
     pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), calls: Vec::new() }
+        Self { role: role.into(), content: content.into(), images: Vec::new(), calls: Vec::new() }
     }
 }
 
@@ -142,6 +145,10 @@ impl GenerateOptions {
             ..SamplingParams::default()
         };
         let prompt = match prompt {
+            Prompt::Chat(messages) if images(messages).count() > Image::MAX_COUNT => {
+                let message = format!("a prompt may have {} images. Send fewer.", Image::MAX_COUNT);
+                return Err(Error::new(ErrorKind::InvalidInput, message));
+            }
             Prompt::Chat(messages) => {
                 let tools = self.tools.iter().map(Tool::parse).collect::<Result<_>>()?;
                 chat::Prompt::Chat(Chat { thinking: self.think, tools, ..chat_of(messages) })
@@ -311,6 +318,10 @@ fn texts(prompt: Prompt<'_>) -> impl Iterator<Item = &str> {
     raw.into_iter().chain(messages.iter().flat_map(|it| [&*it.role, &*it.content]))
 }
 
+fn images(messages: &[Message]) -> impl Iterator<Item = &Image> {
+    messages.iter().flat_map(|message| &message.images)
+}
+
 fn size_of_prompt(prompt: Prompt) -> InputSize {
     let text = texts(prompt).map(|text| text.len() as u64).sum();
     match prompt {
@@ -319,7 +330,9 @@ fn size_of_prompt(prompt: Prompt) -> InputSize {
         Prompt::Chat(messages) => {
             let calls = messages.iter().flat_map(|it| &it.calls);
             let count = messages.len() + calls.clone().count();
-            let own = InputSize { text, structure: count as u64 * MESSAGE_BYTES };
+            let files: u64 =
+                images(messages).map(|it| it.bytes().len() as u64 + MESSAGE_BYTES).sum();
+            let own = InputSize { text, structure: count as u64 * MESSAGE_BYTES + files };
             own + size_of_json(calls.flat_map(|it| [&it.name, &it.arguments]))
         }
     }
@@ -336,6 +349,7 @@ fn no_memory(shortage: siskin_engine::Shortage) -> Error {
 
 fn chat_of(messages: &[Message]) -> Chat {
     let messages = messages.iter().map(|it| siskin_text::Message {
+        images: it.images.iter().map(|image| (0, image.0.clone())).collect(),
         calls: it.calls.iter().map(ToolCall::parse).collect(),
         ..siskin_text::Message::new(&it.role, &it.content)
     });

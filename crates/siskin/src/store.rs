@@ -27,8 +27,10 @@ pub struct InstalledModel {
     pub path: PathBuf,
     /// The hub id or path that it came from.
     pub source: String,
-    /// The size of its weights.
+    /// The size of its weights, with those of its parts.
     pub bytes: u64,
+    /// The optional parts that it has: `drafter` and `vision`.
+    pub parts: Vec<&'static str>,
 }
 
 /// A model that another program has downloaded. It runs in place, and is never changed.
@@ -49,7 +51,8 @@ pub struct FoundModel {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Quantize {
-    /// 8 bits below 8 billion parameters, and 4 bits from there on.
+    /// 8 bits below 8 billion parameters, and 4 bits from there on. An embedding model of under a
+    /// billion keeps its floats.
     #[default]
     Auto,
     /// Round to 4 bits.
@@ -70,6 +73,8 @@ pub struct PullOptions {
     pub quantize: Quantize,
     /// A drafter to add to the model, whether that is installed already or not.
     pub drafter: Option<PartSource>,
+    /// The same for its vision encoder, which is never quantized.
+    pub vision: Option<PartSource>,
 }
 
 /// Where an optional part of a model comes from.
@@ -80,6 +85,15 @@ pub enum PartSource {
     Usual,
     /// A hub id, a link or a path.
     Given(String),
+}
+
+impl PartSource {
+    fn given(&self) -> Option<&str> {
+        match self {
+            Self::Usual => None,
+            Self::Given(source) => Some(source),
+        }
+    }
 }
 
 /// How far a pull, or a check of an installed model, has come.
@@ -195,14 +209,27 @@ impl Store {
         };
         let name = options.name.as_deref();
         public(reporting(on_progress, |reporter| {
-            let installed = self.0.pull(source, name, quantize, reporter)?;
-            if let Some(from) = &options.drafter {
-                let given =
-                    if let PartSource::Given(source) = from { Some(&source[..]) } else { None };
-                self.0.pull_part(&installed.name, Part::Drafter, given, reporter)?;
+            let name = self.0.pull(source, name, quantize, reporter)?.name;
+            for (part, from) in [(Part::Drafter, &options.drafter), (Part::Vision, &options.vision)]
+            {
+                from.iter()
+                    .try_for_each(|it| self.0.pull_part(&name, part, it.given(), reporter))?;
             }
-            Ok(installed)
+            self.0.installed(&name)
         }))
+    }
+
+    /// Adds the vision encoder to an installed model, as [`PullOptions::vision`] does, but without
+    /// reading the rest of the model.
+    pub fn pull_vision(
+        &self,
+        name: &str,
+        source: &PartSource,
+        on_progress: impl FnMut(PullProgress) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let pull =
+            |reporter: &Reporter| self.0.pull_part(name, Part::Vision, source.given(), reporter);
+        reporting(on_progress, pull).map_err(Internal::public)
     }
 
     /// Reads an installed model whole, and returns what is damaged. [`Self::pull`] repairs that.
@@ -258,6 +285,7 @@ fn reporting<T>(
 }
 
 fn public(installed: siskin_store::Result<Installed>) -> Result<InstalledModel> {
-    let Installed { name, folder, source, bytes, .. } = installed.map_err(Internal::public)?;
-    Ok(InstalledModel { name, path: folder, source, bytes })
+    let Installed { name, folder, source, bytes, parts } = installed.map_err(Internal::public)?;
+    let parts = parts.into_iter().map(Part::folder).collect();
+    Ok(InstalledModel { name, path: folder, source, bytes, parts })
 }

@@ -10,6 +10,10 @@ pub struct CatalogEntry {
     /// What `siskin plan` gives for the CPU and a context of 4,096, rounded up.
     pub least_mebibytes: u64,
     pub traffic: TokenTraffic,
+    /// The download of its vision encoder, if its repository is known to have one.
+    pub vision_megabytes: Option<u64>,
+    /// Whether it makes embeddings, and no answers.
+    pub embeds: bool,
 }
 
 /// What a decoded token needs of the installed weights, in megabytes.
@@ -32,6 +36,8 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 14_200,
         least_mebibytes: 550,
         traffic: TokenTraffic { shared: 1_350, active: 800, experts: 12_850 },
+        vision_megabytes: Some(1_150),
+        embeds: false,
     },
     CatalogEntry {
         name: "gemma4-e2b",
@@ -42,6 +48,8 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 3_100,
         least_mebibytes: 250,
         traffic: TokenTraffic { shared: 1_400, active: 0, experts: 0 },
+        vision_megabytes: None,
+        embeds: false,
     },
     CatalogEntry {
         name: "gemma4-e4b",
@@ -52,6 +60,8 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 5_000,
         least_mebibytes: 350,
         traffic: TokenTraffic { shared: 2_900, active: 0, experts: 0 },
+        vision_megabytes: None,
+        embeds: false,
     },
     CatalogEntry {
         name: "glm-4.7-flash",
@@ -62,6 +72,8 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 18_300,
         least_mebibytes: 450,
         traffic: TokenTraffic { shared: 1_200, active: 1_060, experts: 16_900 },
+        vision_megabytes: None,
+        embeds: false,
     },
     CatalogEntry {
         name: "gpt-oss",
@@ -72,6 +84,8 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 12_100,
         least_mebibytes: 350,
         traffic: TokenTraffic { shared: 1_300, active: 1_270, experts: 10_160 },
+        vision_megabytes: None,
+        embeds: false,
     },
     CatalogEntry {
         name: "granite",
@@ -82,6 +96,20 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 2_700,
         least_mebibytes: 300,
         traffic: TokenTraffic { shared: 130, active: 320, experts: 1_280 },
+        vision_megabytes: None,
+        embeds: false,
+    },
+    CatalogEntry {
+        name: "nomic-embed-text",
+        repository: "nomic-ai/nomic-embed-text-v1.5-GGUF",
+        revision: "main",
+        tag: Some("F16"),
+        summary: "Nomic's Embed Text 1.5, at 16 bits. Makes embeddings of English, for search",
+        download_megabytes: 274,
+        least_mebibytes: 250,
+        traffic: TokenTraffic { shared: 230, active: 0, experts: 0 },
+        vision_megabytes: None,
+        embeds: true,
     },
     CatalogEntry {
         name: "qwen3",
@@ -92,6 +120,8 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 17_200,
         least_mebibytes: 550,
         traffic: TokenTraffic { shared: 700, active: 1_020, experts: 16_310 },
+        vision_megabytes: None,
+        embeds: false,
     },
     CatalogEntry {
         name: "qwen3.6",
@@ -102,6 +132,8 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 19_500,
         least_mebibytes: 400,
         traffic: TokenTraffic { shared: 1_100, active: 570, experts: 18_120 },
+        vision_megabytes: Some(890),
+        embeds: false,
     },
     CatalogEntry {
         name: "qwen3.8-flash-next",
@@ -112,5 +144,7 @@ pub const CATALOG: &[CatalogEntry] = &[
         download_megabytes: 66_400,
         least_mebibytes: 850,
         traffic: TokenTraffic { shared: 3_200, active: 660, experts: 33_970 },
+        vision_megabytes: None,
+        embeds: false,
     },
 ];

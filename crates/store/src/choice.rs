@@ -5,6 +5,8 @@ use siskin_model::gguf::Split;
 
 const INDEX: &str = "model.safetensors.index.json";
 const DEFAULT_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
+/// The types of a vision projector, by preference.
+const PROJECTOR_TAGS: [&str; 4] = ["BF16", "F16", "F32", "Q8_0"];
 /// Words in the names of draft models and adapters.
 const COMPANIONS: [&str; 9] =
     ["mtp", "eagle3", "dflash", "dspark", "draft", "drafter", "assistant", "lora", "adapter"];
@@ -59,13 +61,45 @@ pub fn models(names: &[String]) -> Vec<String> {
 fn is_surely_a_companion(path: &str) -> bool {
     let name = file_name(path).to_ascii_lowercase();
     // A model that was quantized with an importance matrix also has its type in its name.
-    let is_type = |word: String| {
-        let bits = ["iq", "q", "bf", "f", "mxfp"].iter().find_map(|kind| word.strip_prefix(kind));
-        bits.is_some_and(|bits| bits.parse::<u8>().is_ok())
-    };
-    name.contains("mmproj")
-        || name.contains("imatrix") && !words(&name).any(is_type)
+    is_projector(path)
+        || name.contains("imatrix") && !words(&name).any(|word| is_type(&word))
         || path.split('/').any(|folder| is_companion(&folder.to_ascii_lowercase()))
+}
+
+fn is_type(word: &str) -> bool {
+    let bits = ["iq", "q", "bf", "f", "mxfp"].iter().find_map(|kind| word.strip_prefix(kind));
+    bits.is_some_and(|bits| bits.parse::<u8>().is_ok())
+}
+
+pub fn is_projector(path: &str) -> bool {
+    file_name(path).to_ascii_lowercase().contains("mmproj")
+}
+
+/// Whether a folder is one in which a repository keeps the files of one type.
+pub fn is_type_folder(name: &str) -> bool {
+    words(name).any(|word| is_type(&word)) && words(name).all(|word| word.len() <= 5)
+}
+
+/// The vision projector among these files, unquantized if there is a choice. For a `model`, it is
+/// not one whose name is nearer to that of another model there.
+pub fn projector<'a>(names: &'a [String], model: Option<&str>) -> Option<&'a String> {
+    // The words of a projector's name, up to its type, that a model's name lacks.
+    let distance = |projector: &str, model: &str| {
+        let named = words(stem(projector)).take_while(|word| !is_type(word));
+        let is_foreign = |word: &String| {
+            !["mmproj", "model"].contains(&&**word) && words(stem(model)).all(|own| own != *word)
+        };
+        named.filter(is_foreign).count()
+    };
+    let (others, mut projectors) = (models(names), Vec::new());
+    for name in names.iter().filter(|it| is_gguf(it) && is_projector(it) && !is_hidden(it)) {
+        let own = model.map_or(0, |model| distance(name, model));
+        if others.iter().all(|other| distance(name, other) >= own) {
+            let rank = PROJECTOR_TAGS.iter().take_while(|tag| !has_tag(name, tag)).count();
+            projectors.push((own, rank, name));
+        }
+    }
+    projectors.into_iter().min().map(|(_, _, name)| name)
 }
 
 fn is_companion(word: &str) -> bool {
@@ -170,6 +204,24 @@ mod tests {
             assert_eq!(chosen(&names, Some("Q8_0")), None, "{companion}");
         }
         assert_eq!(chosen(&["MTP/m-Q8_0-MTP.gguf", "mmproj-F16.gguf"], None), None);
+    }
+
+    #[test]
+    fn a_model_gets_its_own_projector_in_the_best_type() {
+        for (names, index) in [
+            (
+                &["m-Q8_0.gguf", "mmproj-Q8_0.gguf", "mmproj-F32.gguf", "mmproj-F16.gguf"][..],
+                Some(3),
+            ),
+            (&["m-Q8_0.gguf", "mmproj-m-f16.gguf", "mmproj-m-bf16.gguf"], Some(2)),
+            (&["q-3.6.gguf", "mmproj-q-3.5-BF16.gguf", "q-3.6.mmproj-Q8_0.gguf"], Some(2)),
+            (&["q-3.6.gguf", "q-3.5-Q4_0.gguf", "mmproj-q-3.5-F16.gguf"], None),
+            (&["renamed.gguf", "mmproj-q-3.5-F16.gguf"], Some(1)),
+            (&["m.gguf", "._mmproj-F16.gguf", "mmproj.txt"], None),
+        ] {
+            let names = Vec::from_iter(names.iter().map(|&name| String::from(name)));
+            assert_eq!(projector(&names, Some(&names[0])), index.map(|at| &names[at]), "{names:?}");
+        }
     }
 
     #[test]

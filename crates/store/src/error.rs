@@ -78,6 +78,10 @@ pub enum Error {
         "`{0}` is no link to a model on the hub. Give the link of a model's page, or of one of its files, at huggingface.co."
     )]
     BadLink(String),
+    #[error("{0} has no vision encoder.")]
+    NoEncoder(String),
+    #[error("this model cannot take images, so there is no vision encoder for it.")]
+    Blind,
     #[error("cannot fetch {id}: {source}")]
     Hub { id: String, source: io::Error },
     #[error("it was cancelled.")]

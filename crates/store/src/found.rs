@@ -18,6 +18,7 @@ use crate::{Location, choice, hub};
 const MAX_JSON_BYTES: u64 = 1 << 20;
 const OLLAMA_REGISTRY: &str = "registry.ollama.ai";
 const OLLAMA_WEIGHTS: &str = "application/vnd.ollama.image.model";
+const OLLAMA_PROJECTOR: &str = "application/vnd.ollama.image.projector";
 /// Where Ollama's service for Linux keeps its models.
 const OLLAMA_SERVICE: &str = "/usr/share/ollama/.ollama/models";
 
@@ -138,8 +139,28 @@ fn ollama_folders() -> Vec<PathBuf> {
     }
 }
 
-/// A manifest is at `manifests/HOST/NAMESPACE/MODEL/TAG`.
 fn in_ollama(folder: &Path) -> Vec<Found> {
+    let found = |(name, manifest): (String, PathBuf)| {
+        let path = folder.join("blobs").join(ollama_blob(&manifest, OLLAMA_WEIGHTS)?);
+        Some(Found { name, bytes: path.metadata().ok()?.len(), path, program: "Ollama" })
+    };
+    ollama_manifests(folder).into_iter().filter_map(found).collect()
+}
+
+/// The blob that one of Ollama's manifests has as the projector for these weights.
+pub(crate) fn ollama_projector(blobs: &Path, weights: &str) -> Option<String> {
+    if !weights.starts_with("sha256-") {
+        return None;
+    }
+    let mut manifests = ollama_manifests(&blobs.join(".."));
+    manifests.sort();
+    manifests.retain(|(_, path)| ollama_blob(path, OLLAMA_WEIGHTS).is_some_and(|it| it == weights));
+    let projectors = manifests.iter().filter_map(|(_, path)| ollama_blob(path, OLLAMA_PROJECTOR));
+    projectors.into_iter().find(|blob| blobs.join(blob).is_file())
+}
+
+/// Each model's name, and its manifest at `manifests/HOST/NAMESPACE/MODEL/TAG`.
+fn ollama_manifests(folder: &Path) -> Vec<(String, PathBuf)> {
     let (manifests, mut found) = (folder.join("manifests"), Vec::new());
     for namespace in two_levels(&manifests) {
         for model in subfolders(&manifests.join(&namespace)) {
@@ -147,17 +168,15 @@ fn in_ollama(folder: &Path) -> Vec<Found> {
             let short = full.strip_prefix(&format!("{OLLAMA_REGISTRY}/"));
             let name = short.map_or(&*full, |name| name.strip_prefix("library/").unwrap_or(name));
             for tag in manifests.join(&full).read_dir().into_iter().flatten().flatten() {
-                let Some(path) = ollama_blob(folder, &tag.path()) else { continue };
-                let Ok(bytes) = path.metadata().map(|file| file.len()) else { continue };
-                let name = format!("{name}:{}", tag.file_name().to_string_lossy());
-                found.push(Found { name, path, program: "Ollama", bytes });
+                found.push((format!("{name}:{}", tag.file_name().to_string_lossy()), tag.path()));
             }
         }
     }
     found
 }
 
-fn ollama_blob(folder: &Path, manifest: &Path) -> Option<PathBuf> {
+/// The file's name of a manifest's layer.
+fn ollama_blob(manifest: &Path, media_type: &str) -> Option<String> {
     #[derive(Deserialize)]
     struct Manifest {
         layers: Vec<Layer>,
@@ -169,9 +188,9 @@ fn ollama_blob(folder: &Path, manifest: &Path) -> Option<PathBuf> {
         digest: String,
     }
     let Manifest { layers } = read_json(manifest)?;
-    let digest = layers.into_iter().find(|layer| layer.media_type == OLLAMA_WEIGHTS)?.digest;
+    let digest = layers.into_iter().find(|layer| layer.media_type == media_type)?.digest;
     let hash = digest.strip_prefix("sha256:").filter(|hash| hex::decode(hash).is_ok())?;
-    Some(folder.join("blobs").join(format!("sha256-{hash}")))
+    Some(format!("sha256-{hash}"))
 }
 
 /// Each folder inside a folder of this one, as `OUTER/INNER`.

@@ -4,11 +4,11 @@
 use std::path::Path;
 
 use crate::checksums::FileChecksum;
+use crate::contents::Contents;
 use crate::journal::{Fetched, Journal};
 use crate::layout::Layout;
 use crate::manifest::{CHECKSUMS, MANIFEST, Manifest, Provenance, VERSION};
 use crate::output::{check_room, remove, write_durably};
-use crate::parts::Contents;
 use crate::prepared::{Prepared, Quantize, json};
 use crate::source::Source;
 use crate::transfer::Transfer;
@@ -74,7 +74,7 @@ pub fn repair(
         Error::BeyondRepair { folder: folder.into(), reason }
     };
     let (source, quantize) = (Source::recorded(provenance), Quantize::recorded(provenance));
-    let prepared = match Prepared::new(&source, contents, quantize, reporter) {
+    let mut prepared = match Prepared::new(&source, contents, quantize, reporter) {
         Ok(prepared)
             if prepared.layout.tensors == *tensors && prepared.layout.bytes == *weight_bytes =>
         {
@@ -84,6 +84,8 @@ pub fn repair(
         Err(Error::NoSuchPath(_)) => return Err(beyond_repair("is gone")),
         Err(error) => return Err(error),
     };
+    // An earlier Siskin may have kept fewer.
+    prepared.small_files.retain(|file| manifest.files.contains_key(file.name));
     let (mut files, spans) =
         Transfer::new(&prepared, folder, held, None, reporter)?.run(|_| None)?;
     let checksums = spans.encode();

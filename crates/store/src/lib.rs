@@ -3,6 +3,7 @@
 mod catalog;
 mod checksums;
 mod choice;
+mod contents;
 mod error;
 mod found;
 mod hub;

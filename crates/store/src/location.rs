@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use siskin_model::{Checkpoint, Folder, LocalFolder};
 use siskin_pager::Checksums;
 
+use crate::found::ollama_projector;
 use crate::manifest::Manifest;
 use crate::names::is_name;
 use crate::{Error, Result, choice};
@@ -47,6 +48,18 @@ impl Location {
 
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         Ok(self.read()?.0)
+    }
+
+    /// The vision projector that goes with a GGUF file, by its path from the folder.
+    pub(crate) fn projector(&self) -> Option<String> {
+        let (model, folder) = (self.gguf.as_deref()?, &self.folder.0);
+        let beside =
+            |folder: &LocalFolder| choice::projector(&folder.names(), Some(model)).cloned();
+        let above = || {
+            folder.file_name()?.to_str().filter(|name| choice::is_type_folder(name))?;
+            beside(&LocalFolder(folder.join(".."))).map(|name| format!("../{name}"))
+        };
+        ollama_projector(folder, model).or_else(|| beside(&self.folder)).or_else(above)
     }
 }
 

@@ -58,8 +58,8 @@ impl Manifest {
             VERSION => json.parse().map_err(unusable)?,
             version => return Err(Error::NewerFormat { folder: folder.into(), version }),
         };
-        if !(manifest.files.contains_key(CHECKSUMS) && manifest.files.keys().all(|it| is_name(it)))
-        {
+        let is_inside = |name: &String| name.split('/').all(is_name);
+        if !(manifest.files.contains_key(CHECKSUMS) && manifest.files.keys().all(is_inside)) {
             return Err(beyond_repair(folder, "`files` is not valid"));
         }
         Ok(manifest)

@@ -37,6 +37,43 @@ impl<'a> Origin<'a> {
         Ok((origin, gguf_among(&names, id, subfolder, tag)?))
     }
 
+    /// The same for a source's vision encoder, which GGUF keeps in a file of its own.
+    pub fn open_vision(source: &Source, reporter: &Reporter<'a>) -> Result<(Self, Option<String>)> {
+        let (id, revision, tag) = match source {
+            Source::Hub { id, revision, tag, .. } => (id, revision, tag.as_deref()),
+            Source::Local(path) => {
+                // A folder of projectors alone, or with several models, is no model.
+                let folder = LocalFolder(path.clone());
+                let names = folder.names();
+                if !choice::has_safetensors_model(&names)
+                    && Location::at(path).is_err()
+                    && let Some(projector) = choice::projector(&names, None)
+                {
+                    return Ok((Self::Local(folder), Some(projector.clone())));
+                }
+                let (origin, gguf) = Self::open(source, reporter)?;
+                let is_named = gguf.as_deref().is_some_and(choice::is_projector);
+                let beside = Location::at(path)?.projector().filter(|_| !is_named);
+                return Ok((origin, beside.or(gguf)));
+            }
+        };
+        let repository = Repository::pin(id, revision, "", reporter.clone())?;
+        let names = repository.names();
+        let is_named = match tag {
+            Some(folder) if folder.ends_with('/') => {
+                names.contains(&format!("{folder}config.json"))
+            }
+            Some(file) => choice::is_gguf(file) && choice::is_projector(file),
+            None => choice::has_safetensors_model(&names),
+        };
+        let models = choice::models(&names);
+        let model = choice::choose(&models, tag).map(String::as_str);
+        match choice::projector(&names, model).filter(|_| !is_named) {
+            Some(projector) => Ok((Self::Hub(repository.into()), Some(projector.clone()))),
+            None => Self::open(source, reporter),
+        }
+    }
+
     pub fn folder(&self) -> &(dyn Folder + 'a) {
         match self {
             Self::Local(folder) => folder,

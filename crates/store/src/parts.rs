@@ -2,15 +2,16 @@
 
 use std::path::Path;
 
-use siskin_model::{Checkpoint, Folder, LocalFolder, Spec, Storage, Usage, add_drafter, describe};
+use siskin_model::{Checkpoint, Folder, LocalFolder, describe};
 use siskin_pager::Checksums;
 
+use crate::contents::Contents;
 use crate::install::{install, repair};
 use crate::journal::{JOURNAL, Journal};
 use crate::manifest::{Manifest, Provenance};
 use crate::source::Source;
 use crate::store::{check_same, relocate};
-use crate::{Error, Location, Quantize, Reporter, Result, Store};
+use crate::{Error, Location, Quantize, Reporter, Result, Store, choice};
 
 /// The drafters of the catalog's models that lack one in their own files.
 const DRAFTERS: [(&str, &str); 3] = [
@@ -22,52 +23,34 @@ const DRAFTERS: [(&str, &str); 3] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
     Drafter,
+    /// The encoder of images.
+    Vision,
 }
 
 impl Part {
-    pub const ALL: [Self; 1] = [Self::Drafter];
+    pub const ALL: [Self; 2] = [Self::Drafter, Self::Vision];
 
     pub fn folder(self) -> &'static str {
         match self {
             Self::Drafter => "drafter",
+            Self::Vision => "vision",
+        }
+    }
+
+    /// Where it is until it is complete.
+    fn partial_folder(self) -> &'static str {
+        match self {
+            Self::Drafter => "partial",
+            Self::Vision => "partial-vision",
         }
     }
 
     /// Where it comes from, for a model that came from there.
     fn usual_source(self, model: &Provenance) -> Result<Source> {
         let is_model = |name| Source::parse(name).is_ok_and(|listed| listed.matches(model));
-        let listed = DRAFTERS.into_iter().find(|&(name, _)| is_model(name));
+        let listed =
+            DRAFTERS.into_iter().find(|&(name, _)| self == Self::Drafter && is_model(name));
         listed.map_or_else(|| Ok(Source::recorded(model)), |(_, source)| Source::parse(source))
-    }
-}
-
-/// What an install takes of its source.
-pub(crate) enum Contents {
-    Model,
-    /// A part for this model.
-    Part(Part, Box<(Spec, Storage)>),
-}
-
-impl Contents {
-    pub fn read(
-        &self,
-        folder: &dyn Folder,
-        gguf: Option<&str>,
-    ) -> Result<(Checkpoint, Vec<Usage>)> {
-        let Self::Part(Part::Drafter, model) = self else {
-            let checkpoint = Checkpoint::read(folder, gguf)?;
-            let (_, storage) = describe(&checkpoint)?;
-            return Ok((checkpoint, storage.usage));
-        };
-        let checkpoint = Checkpoint::read_companion(folder, gguf)?;
-        let (_, storage) = add_drafter(&model.0, &model.1, &checkpoint, "")?;
-        Ok((checkpoint, storage.usage))
-    }
-
-    /// The bits that an unquantized source is rounded to, if its size does not decide.
-    pub fn usual_bits(&self) -> Option<usize> {
-        // A drafter changes no answer.
-        matches!(self, Self::Part(Part::Drafter, _)).then_some(4)
     }
 }
 
@@ -80,13 +63,22 @@ pub struct FoundPart {
 }
 
 impl Location {
-    /// Reads the headers of a part, if the model's folder has it.
+    /// Reads the headers of a part, if the model's folder has it. A GGUF file's projector counts.
     pub fn part(&self, part: Part) -> Result<Option<FoundPart>> {
         let path = self.folder.0.join(part.folder());
         if !path.is_dir() {
-            return Ok(None);
+            let Some(file) = (part == Part::Vision).then(|| self.projector()).flatten() else {
+                return Ok(None);
+            };
+            let checkpoint = Checkpoint::read_companion(&self.folder, Some(&file))?;
+            let (prefix, checksums) = Default::default();
+            return Ok(Some(FoundPart { prefix, checkpoint, checksums }));
         }
-        let (own, folder) = (Self::at(&path)?, LocalFolder(path));
+        let folder = LocalFolder(path);
+        let own = match choice::projector(&folder.names(), None) {
+            Some(file) => Self { folder: folder.clone(), gguf: Some(file.clone()) },
+            None => Self::at(&folder.0)?,
+        };
         let (checkpoint, checksums) = match own.is_installed() {
             true => own.read()?,
             false => {
@@ -109,7 +101,7 @@ impl Store {
     ) -> Result<()> {
         let _lock = self.await_lock(name, reporter)?;
         let model = self.folder_of(name)?;
-        let (folder, partial) = (model.join(part.folder()), model.join("partial"));
+        let (folder, partial) = (model.join(part.folder()), model.join(part.partial_folder()));
         let given = source.map(Source::parse).transpose()?;
         let outcome = if Manifest::is_in(&folder) {
             let (there, name) =

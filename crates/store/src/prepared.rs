@@ -5,23 +5,21 @@ use siskin_pager::Checksums;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::checksums::RECORD_BYTES;
+use crate::contents::{Contents, Selection};
 use crate::journal::Opening;
 use crate::layout::Layout;
 use crate::manifest::{GGUF_HEADER, Provenance, VERSION, WEIGHTS};
 use crate::origin::Origin;
-use crate::parts::Contents;
 use crate::source::Source;
 use crate::{Error, Reporter, Result};
 
-/// Small models lose much at 4 bits, and gain little.
-const FOUR_BIT_PARAMETERS: u64 = 8_000_000_000;
 /// The disk that a span takes in the journal, at most.
 const JOURNAL_SPAN_BYTES: u64 = 64;
 
 /// What to do with an unquantized source.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantize {
-    /// 8 bits below 8 billion parameters, and 4 from there on.
+    /// As suits what is installed, and its size.
     Default,
     Bits(usize),
     Never,
@@ -58,19 +56,18 @@ impl<'a> Prepared<'a> {
         quantize: Quantize,
         reporter: &Reporter<'a>,
     ) -> Result<Self> {
-        let (origin, gguf) = Origin::open(source, reporter)?;
-        let (checkpoint, usage) = contents.read(origin.folder(), gguf.as_deref())?;
+        let Selection { origin, checkpoint, usage, files, usual_bits } =
+            contents.select(source, reporter)?;
         let bits = match (quantize, unquantized_parameters(&checkpoint, &usage)) {
             (Quantize::Bits(_), None) => return Err(Error::AlreadyQuantized(source.to_string())),
             (Quantize::Never, _) | (_, None) => None,
             (Quantize::Bits(bits), _) => Some(bits),
-            (Quantize::Default, Some(..FOUR_BIT_PARAMETERS)) => contents.usual_bits().or(Some(8)),
-            (Quantize::Default, Some(_)) => Some(4),
+            (Quantize::Default, Some(parameters)) => usual_bits(parameters),
         };
         let (source, revision) = (source.to_string(), origin.revision());
         Ok(Self {
             layout: Layout::new(&checkpoint, &usage, bits)?,
-            small_files: small_files(origin.folder(), &checkpoint, contents)?,
+            small_files: small_files(origin.folder(), &checkpoint, &files)?,
             provenance: Provenance { source, revision, quantized_bits: bits },
             origin,
             checkpoint,
@@ -129,15 +126,14 @@ fn unquantized_parameters(checkpoint: &Checkpoint, usage: &[Usage]) -> Option<u6
 fn small_files(
     folder: &dyn Folder,
     checkpoint: &Checkpoint,
-    contents: &Contents,
+    names: &[&'static str],
 ) -> Result<Vec<SmallFile>> {
     if checkpoint.is_gguf() {
         let (from, bytes) = (checkpoint.files[0].clone(), checkpoint.header_bytes);
         return Ok(vec![SmallFile { name: GGUF_HEADER, from, bytes }]);
     }
     let mut files = Vec::new();
-    let text = siskin_text::FILES.into_iter().filter(|_| matches!(contents, Contents::Model));
-    for name in ["config.json"].into_iter().chain(text) {
+    for &name in ["config.json"].iter().chain(names) {
         if folder.contains(name)? {
             files.push(SmallFile { name, from: name.into(), bytes: folder.length(name)? });
         }

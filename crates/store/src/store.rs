@@ -2,12 +2,13 @@ use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind::PermissionDenied;
 use std::path::{Path, PathBuf};
 
+use crate::contents::Contents;
 use crate::install::{install, repair};
 use crate::journal::{JOURNAL, Journal};
 use crate::manifest::{Manifest, Provenance};
 use crate::names::{is_name, is_portable_name};
 use crate::output::{free_bytes, read_speed, remove};
-use crate::parts::{Contents, Part, installed_parts, repair_part};
+use crate::parts::{Part, installed_parts, repair_part};
 use crate::progress::TICK;
 use crate::similar::similar;
 use crate::source::Source;
@@ -29,7 +30,9 @@ pub struct Installed {
     pub name: String,
     pub folder: PathBuf,
     pub source: String,
+    /// Of its weights and its parts'.
     pub bytes: u64,
+    pub parts: Vec<Part>,
 }
 
 impl Store {
@@ -101,7 +104,10 @@ impl Store {
     pub fn installed(&self, name: &str) -> Result<Installed> {
         let folder = self.path(MODELS, name);
         let Manifest { provenance, weight_bytes, .. } = Manifest::read(&folder)?;
-        Ok(Installed { name: name.into(), folder, source: provenance.source, bytes: weight_bytes })
+        let parts = Vec::from_iter(installed_parts(&folder));
+        let manifests = parts.iter().flat_map(|part| Manifest::read(&folder.join(part.folder())));
+        let bytes = manifests.map(|it| it.weight_bytes).fold(weight_bytes, u64::saturating_add);
+        Ok(Installed { name: name.into(), folder, source: provenance.source, bytes, parts })
     }
 
     /// Where the model of this name came from, or is coming from.
@@ -161,8 +167,10 @@ impl Store {
         let bare = text.strip_suffix(":latest").unwrap_or(text);
         let by_source = || installed(&Source::remote(bare).ok()?.default_name());
         let listed = CATALOG.iter().find(|entry| entry.name.eq_ignore_ascii_case(bare));
-        // Ollama's `qwen3:latest` is another model than the catalog's `qwen3`.
-        let elsewhere = || found(text).filter(|_| listed.is_none() || bare != text);
+        // Ollama's `qwen3:latest` is another model than the catalog's `qwen3`. Its embedding
+        // model is the same.
+        let elsewhere =
+            || found(text).filter(|_| listed.is_none_or(|it| it.embeds) || bare != text);
         let model = match bare == text {
             true => installed(text).or_else(by_source).or_else(elsewhere),
             false => elsewhere().or_else(|| installed(bare)).or_else(by_source),

@@ -1,6 +1,6 @@
 //! Streams what an install lacks from its source, each file in order and in few requests.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::ops::Range;
 use std::path::Path;
@@ -85,7 +85,9 @@ impl<'a> Transfer<'a> {
         }
         let (origin, path) = (&self.prepared.origin, self.folder.join(name));
         let mut reader = origin.folder().stream(from, 0..*bytes)?;
-        let mut file = File::create(&path).map_err(Error::writing(&path))?;
+        let created =
+            path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| File::create(&path));
+        let mut file = created.map_err(Error::writing(&path))?;
         let mut hash = RunningHash::default();
         while hash.bytes < *bytes {
             self.fill(&mut reader, from, BUFFER_BYTES.min(bytes - hash.bytes))?;

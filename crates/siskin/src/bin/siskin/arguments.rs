@@ -365,13 +365,16 @@ pub struct Pull {
     /// The name to install it under
     #[arg(long)]
     pub name: Option<String>,
-    /// Bits for an unquantized source [default: 8 below 8B parameters, else 4]
+    /// Bits for an unquantized source [default: 8 below 8B parameters, else 4; none for a small embedding model]
     #[arg(long, value_name = "Q")]
     #[arg(value_parser = one_of([("4", Quantize::Four), ("8", Quantize::Eight), ("none", Quantize::None)]))]
     pub quantize: Option<Quantize>,
     /// Add a drafter: Gemma's assistant or Qwen's MTP layer, from its usual source or from this one
     #[arg(long, value_name = "SOURCE", require_equals = true)]
     pub drafter: Option<Option<String>>,
+    /// Add the vision encoder, for images: from the model's own source, or from this one
+    #[arg(long, value_name = "SOURCE", require_equals = true)]
+    pub vision: Option<Option<String>>,
 }
 
 #[derive(Args)]

@@ -17,7 +17,8 @@ pub fn pull(arguments: Pull) -> Result {
     let mut options = PullOptions::default();
     options.name = arguments.name;
     options.quantize = arguments.quantize.unwrap_or_default();
-    options.drafter = arguments.drafter.map(|it| it.map_or(PartSource::Usual, PartSource::Given));
+    [options.drafter, options.vision] = [arguments.drafter, arguments.vision]
+        .map(|flag| flag.map(|source| source.map_or(PartSource::Usual, PartSource::Given)));
     let InstalledModel { name, bytes, path, .. } =
         fetch(&Store::open()?, &arguments.source, &options, false)?;
     note(format_args!(
@@ -105,7 +106,10 @@ pub fn list() -> Result {
     let mut installed = Vec::new();
     for entry in store.list() {
         match entry {
-            Ok(model) => installed.push([model.name, size(model.bytes), model.source]),
+            Ok(InstalledModel { name, bytes, source, parts, .. }) => {
+                let parts = String::from_iter(parts.iter().map(|part| format!(" + {part}")));
+                installed.push([name, size(bytes), source + &parts]);
+            }
             Err(error) => note(format_args!("warning: {}", error.command_message())),
         }
     }
@@ -115,7 +119,9 @@ pub fn list() -> Result {
     let catalog = Vec::from_iter(catalog.iter().map(|model| {
         let memory = format!("{} MiB", model.least_memory_bytes >> 20);
         let outlook = outlook(model, &resources);
-        [model.name.into(), size(model.download_bytes), memory, outlook, model.summary.into()]
+        let vision = model.vision_bytes.map(|it| format!(". Sees images with {} more", size(it)));
+        let summary = format!("{}{}", model.summary, vision.unwrap_or_default());
+        [model.name.into(), size(model.download_bytes), memory, outlook, summary]
     }));
 
     let mut out = stdout().lock();
