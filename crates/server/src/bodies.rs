@@ -45,28 +45,34 @@ impl Bodies {
     }
 
     pub async fn receive(&self, body: Body) -> Result<Received> {
+        self.receive_up_to(MAX_BODY_BYTES, body).await
+    }
+
+    pub async fn receive_up_to(&self, limit: usize, body: Body) -> Result<Received> {
         let mut parts = body.into_data_stream();
-        let received = timeout(BODY_TIMES[0], self.gather(&mut parts)).await.map_err(|_| late())?;
+        let received =
+            timeout(BODY_TIMES[0], self.gather(limit, &mut parts)).await.map_err(|_| late())?;
         if received.as_ref().is_err_and(|it| it.status != StatusCode::REQUEST_TIMEOUT) {
             discard(Body::from_stream(parts));
         }
         received
     }
 
-    async fn gather(&self, parts: &mut BodyDataStream) -> Result<Received> {
+    async fn gather(&self, limit: usize, parts: &mut BodyDataStream) -> Result<Received> {
         let mut received =
             Received { bytes: Vec::new(), turn: None, memory: self.ledger.reservation() };
         let announced = usize::try_from(HttpBody::size_hint(parts).lower()).unwrap_or(usize::MAX);
-        self.make_room(&mut received, announced).await?;
+        self.make_room(&mut received, announced, limit).await?;
         grow(&mut received.memory, REQUEST_BYTES).await?;
         while let Some(part) = timeout(BODY_TIMES[1], parts.next()).await.map_err(|_| late())? {
             let part = part
                 .map_err(|error| Refusal::bad_request(format!("the body broke off: {error}.")))?;
             let length = received.bytes.len() + part.len();
-            // A body of unknown length counts as the largest once it is not small.
+            // A body of unknown length counts as the largest text once it is not small, and then doubles.
             if length > received.bytes.capacity() {
-                let room = if length > SMALL_BYTES { MAX_BODY_BYTES } else { SMALL_BYTES };
-                self.make_room(&mut received, room.max(length)).await?;
+                let large = length.next_power_of_two().max(MAX_BODY_BYTES).min(limit);
+                let room = if length > SMALL_BYTES { large } else { SMALL_BYTES };
+                self.make_room(&mut received, room.max(length), limit).await?;
             }
             received.bytes.extend_from_slice(&part);
         }
@@ -75,12 +81,13 @@ impl Bodies {
         Ok(received)
     }
 
-    async fn make_room(&self, received: &mut Received, length: usize) -> Result<()> {
-        if length > MAX_BODY_BYTES {
+    async fn make_room(&self, received: &mut Received, length: usize, limit: usize) -> Result<()> {
+        if length > limit {
             return Err(too_large());
         } else if length > SMALL_BYTES {
             received.turn = None;
-            let turn = timeout(MEMORY_TIME, self.large.clone().acquire_many_owned(length as u32));
+            let share = length.min(MAX_BODY_BYTES) as u32;
+            let turn = timeout(MEMORY_TIME, self.large.clone().acquire_many_owned(share));
             let crowded = "other large bodies are still arriving. Try again later.";
             received.turn =
                 turn.await.map_err(|_| Refusal::new(StatusCode::TOO_MANY_REQUESTS, crowded))?.ok();

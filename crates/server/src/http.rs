@@ -43,6 +43,7 @@ pub fn routes(state: Arc<ServerState>) -> Router {
         router = router.route(endpoint.path(), answering(endpoint));
     }
     if let Some(manager) = state.settings.manager.clone() {
+        router = router.merge(app::image_routes(&manager.home()));
         let app = app::routes(manager, state.settings.models.clone())
             .layer(middleware::from_fn_with_state(state.clone(), reserve_for_app));
         router =

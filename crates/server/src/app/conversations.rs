@@ -1,13 +1,16 @@
-//! The conversations of the app and the terminal, a file for each. They own their contents; `docs/app.md` has them.
+//! The conversations of the app and the terminal, a file for each, and a folder for its images.
+//! They own their contents; `docs/app.md` has them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use axum::http::StatusCode;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
+use siskin_image::{Image, MAX_BYTES};
 use siskin_store::stored;
 
 use super::chat_settings;
@@ -74,6 +77,14 @@ struct Draft<'a> {
 struct Message<'a> {
     role: &'a str,
     content: &'a str,
+    #[serde(default)]
+    images: Vec<Picture<'a>>,
+}
+
+#[derive(Deserialize)]
+struct Picture<'a> {
+    /// Names it in the conversation's folder.
+    file: &'a str,
 }
 
 impl From<stored::Error> for Refusal {
@@ -118,10 +129,17 @@ impl Conversations {
         stored::read(&self.path(id)?)?.ok_or_else(absent)
     }
 
-    /// Refuses to overwrite a revision that the writer has not seen. Returns the new one.
+    /// Refuses to overwrite a revision that the writer has not seen. Returns the new one, and the
+    /// images that are `missing` from its folder. Those that it no longer has are removed.
     pub fn write(&self, id: &str, mut conversation: Value) -> Result<Value> {
         let path = self.path(id)?;
-        let seen = u64::from(json::read::<Draft>(&conversation)?.revision);
+        let Draft { revision, messages, .. } = json::read(&conversation)?;
+        let files = messages
+            .iter()
+            .flat_map(|it| &it.images)
+            .map(|it| Ok((self.image_path(id, it.file)?, it.file.into())));
+        let (seen, files) =
+            (u64::from(revision), files.collect::<Result<BTreeMap<PathBuf, String>>>()?);
         let _lock = stored::lock(&self.home)?;
         match stored::read::<Heading>(&path)? {
             Some(there) if there.revision != seen => {
@@ -130,16 +148,47 @@ impl Conversations {
                 return Err(Refusal::new(StatusCode::CONFLICT, message));
             }
             // A tab that still shows it must not bring it back.
-            None if seen > 0 => {
-                return Err(Refusal::new(StatusCode::GONE, "the conversation has been deleted."));
-            }
+            None if seen > 0 => return Err(deleted()),
             _ => {}
         }
         conversation["revision"] = (seen + 1).into();
         conversation["updated"] = jiff::Timestamp::now().as_millisecond().into();
         conversation.as_object_mut().and_then(|it| it.shift_remove("format_version"));
         stored::write(&path, &conversation)?;
-        Ok(json!({ "revision": seen + 1 }))
+        let there = path.with_extension("").read_dir().into_iter().flatten().flatten();
+        there
+            .map(|it| it.path())
+            .filter(|it| !files.contains_key(it))
+            .try_for_each(|it| stored::remove(&it))?;
+        let missing = files.iter().filter(|it| !it.0.exists()).map(|it| it.1);
+        Ok(json!({ "revision": seen + 1, "missing": Vec::from_iter(missing) }))
+    }
+
+    /// The memory that [`Self::read_image`] takes.
+    pub fn image_bytes(&self, id: &str, file: &str) -> Result<u64> {
+        Ok(self.image_path(id, file)?.metadata().map_or(0, |it| it.len()).min(MAX_BYTES as u64 + 1))
+    }
+
+    /// Errors call it `name`.
+    pub fn read_image(&self, id: &str, file: &str, name: &str) -> Result<Image> {
+        let (path, mut bytes) = (self.image_path(id, file)?, Vec::new());
+        let length = self.image_bytes(id, file)?;
+        bytes.reserve_exact(length as usize);
+        let read = fs::File::open(&path).and_then(|it| it.take(length).read_to_end(&mut bytes));
+        read.map_err(|error| {
+            Refusal::not_found(format!("cannot read {}: {error}.", path.display()))
+        })?;
+        Image::new(bytes, name).map_err(Refusal::internal)
+    }
+
+    /// For an image that [`Self::write`] found missing.
+    pub fn write_image(&self, id: &str, file: &str, image: &Image) -> Result<()> {
+        let (path, _lock) = (self.image_path(id, file)?, stored::lock(&self.home)?);
+        if !self.path(id)?.exists() {
+            return Err(deleted());
+        }
+        Ok(stored::replace(&path, image.bytes())
+            .map_err(|source| stored::Error::Write { path, source })?)
     }
 
     /// The prompts go first, so that a delete which a kill cuts short is seen and repeated.
@@ -149,6 +198,12 @@ impl Conversations {
         stored::remove_temporary(&self.folder)?;
         chat_settings::forget(&self.home, id)?;
         self.forget_in_history(&path)?;
+        let images = path.with_extension("");
+        if let Err(source) = fs::remove_dir_all(&images)
+            && images.exists()
+        {
+            return Err(stored::Error::Write { path: images, source }.into());
+        }
         stored::remove(&path)?;
         erased.map_err(Refusal::internal)?;
         Ok(json!({}))
@@ -177,10 +232,22 @@ impl Conversations {
     }
 
     fn path(&self, id: &str) -> Result<PathBuf> {
-        let is_plain = id.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
-        match is_plain && (8..=64).contains(&id.len()) {
-            true => Ok(self.folder.join(format!("{id}.json"))),
-            false => Err(Refusal::invalid("id", "must be 8 to 64 letters, digits and hyphens.")),
-        }
+        Ok(self.folder.join(format!("{}.json", plain("id", id)?)))
     }
+
+    fn image_path(&self, id: &str, file: &str) -> Result<PathBuf> {
+        Ok(self.folder.join(plain("id", id)?).join(plain("file", file)?))
+    }
+}
+
+fn plain<'a>(field: &str, name: &'a str) -> Result<&'a str> {
+    let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-');
+    match is_plain && (8..=64).contains(&name.len()) {
+        true => Ok(name),
+        false => Err(Refusal::invalid(field, "must be 8 to 64 letters, digits and hyphens.")),
+    }
+}
+
+fn deleted() -> Refusal {
+    Refusal::new(StatusCode::GONE, "the conversation has been deleted.")
 }

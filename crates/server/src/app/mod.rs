@@ -5,6 +5,7 @@
 mod chat_settings;
 mod conversations;
 mod handlers;
+mod images;
 mod launcher;
 mod memory;
 mod models;
@@ -23,6 +24,7 @@ use serde::Deserialize;
 pub use self::conversations::Conversations;
 use self::handlers::{blocking, receive};
 pub(crate) use self::handlers::{on_own_thread, run_on_own_thread};
+pub(crate) use self::images::routes as image_routes;
 pub use self::launcher::Launcher;
 pub(crate) use self::memory::within_reservation;
 pub use self::models::{Description, ModelManager, PullState};

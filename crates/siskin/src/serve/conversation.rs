@@ -1,11 +1,13 @@
 //! A conversation as the app stores it, which `docs/app.md` describes. All that a program does not
 //! change of it is kept as it is.
 
+use std::collections::HashMap;
+
 use serde_json::{Value, json};
 use siskin_server::Refusal;
 use siskin_server::app::Conversations;
 
-use crate::{Completion, Error, ErrorKind, Finish, GenerateOptions, Message, Result, Store};
+use crate::{Completion, Error, ErrorKind, Finish, GenerateOptions, Image, Message, Result, Store};
 
 /// The app can save 4 MiB, and needs room for an answer.
 const MAX_BYTES: usize = 3 << 20;
@@ -18,6 +20,8 @@ const REFUSALS: [&str; 3] = ["too_long", "system_too_long", "refused"];
 pub struct Conversation {
     id: String,
     json: Value,
+    /// By their files.
+    images: HashMap<String, Image>,
 }
 
 /// A text file that goes before a message.
@@ -35,6 +39,7 @@ impl Default for Conversation {
         Self {
             id: new_id(),
             json: json!({ "title": "", "revision": 0, "settings": settings, "messages": [] }),
+            images: HashMap::new(),
         }
     }
 }
@@ -54,7 +59,17 @@ impl Conversation {
             let message = format!("the conversation {id} is damaged. Mend it or remove it.");
             return Err(Error::new(ErrorKind::Damaged, message));
         }
-        Ok(Some(Self { id, json }))
+        // The model is told of one that is gone.
+        let read = |picture: &Value| {
+            let file = text(&picture["file"]);
+            Some((file.into(), Image(all.read_image(&id, file, text(&picture["name"])).ok()?)))
+        };
+        let images = list(&json["messages"])
+            .iter()
+            .flat_map(|it| list(&it["images"]))
+            .filter_map(read)
+            .collect();
+        Ok(Some(Self { id, json, images }))
     }
 
     /// Empty until it has been saved.
@@ -77,7 +92,7 @@ impl Conversation {
             _ => turn["content"] != "",
         });
         let system = (!system.is_empty()).then(|| Message::new("system", system));
-        system.into_iter().chain(spoken.map(|(_, turn)| message(turn))).collect()
+        system.into_iter().chain(spoken.map(|(_, turn)| message(turn, &self.images))).collect()
     }
 
     /// Fills in the sampling that these options leave open.
@@ -119,14 +134,34 @@ impl Conversation {
         drop_nulls(settings);
     }
 
-    /// The user's message that this text and these files make.
-    pub fn question(text: &str, files: &[Attachment]) -> Message {
-        message(&question(text, files))
+    /// The user's message that this text, these files and these images make.
+    pub fn question(text: &str, files: &[Attachment], images: &[Image]) -> Message {
+        let mut scratch = Self::default();
+        scratch.push_turn("user", text, files, images);
+        message(&scratch.turns()[0], &scratch.images)
     }
 
-    /// Adds a message of the user or of the assistant, as it is.
-    pub fn push(&mut self, Message { role, content, .. }: &Message) {
-        self.turns_mut().push(json!({ "role": role, "content": content }));
+    /// Adds a message of the user or of the assistant.
+    pub fn push(&mut self, Message { role, content, images, .. }: &Message) {
+        self.push_turn(role, content, &[], images);
+    }
+
+    fn push_turn(&mut self, role: &str, text: &str, files: &[Attachment], images: &[Image]) {
+        let mut turn = json!({ "role": role, "content": text });
+        if !files.is_empty() {
+            turn["files"] =
+                files.iter().map(|it| json!({ "name": it.name, "text": it.text })).collect();
+        }
+        if !images.is_empty() {
+            let mut keep = |image: &Image| {
+                let file =
+                    String::from_iter(image.0.digest()[..16].iter().map(|it| format!("{it:02x}")));
+                self.images.insert(file.clone(), image.clone());
+                json!({ "name": image.name(), "file": file })
+            };
+            turn["images"] = images.iter().map(&mut keep).collect();
+        }
+        self.turns_mut().push(turn);
     }
 
     /// Adds a question and its answer.
@@ -134,6 +169,7 @@ impl Conversation {
         &mut self,
         text: &str,
         files: &[Attachment],
+        images: &[Image],
         model: &str,
         answer: &Completion,
     ) {
@@ -150,7 +186,8 @@ impl Conversation {
         if !answer.reasoning.is_empty() {
             turn["reasoning"] = answer.reasoning.clone().into();
         }
-        self.turns_mut().extend([question(text, files), turn]);
+        self.push_turn("user", text, files, images);
+        self.turns_mut().push(turn);
     }
 
     /// Saves it, unless it is empty. If it has been changed elsewhere, both versions are kept. If it
@@ -158,7 +195,10 @@ impl Conversation {
     pub fn save(&mut self, store: &Store) -> Result<()> {
         let Some(first) = self.turns().first() else { return Ok(()) };
         if self.json["renamed"] != true {
-            let names = files(first).iter().map(|file| text(&file["name"]));
+            let names = ["images", "files"]
+                .iter()
+                .flat_map(|it| list(&first[it]))
+                .map(|file| text(&file["name"]));
             let opening = Some(
                 Vec::from_iter(text(&first["content"]).split_whitespace().take(TITLE_CHARACTERS))
                     .join(" "),
@@ -182,12 +222,18 @@ impl Conversation {
             (self.id, self.json["revision"]) = (new_id(), 0.into());
             all.write(&self.id, self.json.clone())
         });
-        self.json["revision"] = saved.map_err(public)?["revision"].take();
+        let mut saved = saved.map_err(public)?;
+        self.json["revision"] = saved["revision"].take();
+        for (file, image) in
+            list(&saved["missing"]).iter().filter_map(|it| self.images.get_key_value(text(it)))
+        {
+            all.write_image(&self.id, file, &image.0).map_err(public)?;
+        }
         Ok(())
     }
 
     fn turns(&self) -> &[Value] {
-        self.json["messages"].as_array().map_or(&[], Vec::as_slice)
+        list(&self.json["messages"])
     }
 
     fn turns_mut(&mut self) -> &mut Vec<Value> {
@@ -195,32 +241,28 @@ impl Conversation {
     }
 }
 
-fn question(text: &str, files: &[Attachment]) -> Value {
-    let mut turn = json!({ "role": "user", "content": text });
-    if !files.is_empty() {
-        turn["files"] =
-            files.iter().map(|it| json!({ "name": it.name, "text": it.text })).collect();
-    }
-    turn
-}
-
-/// Its text comes after each of its files, in a fence that the file cannot close. The page's
-/// `textOf` does the same.
-fn message(turn: &Value) -> Message {
+/// Its text comes after its images, and after each of its files in a fence that the file cannot close.
+/// The page's `contentOf` does the same.
+fn message(turn: &Value, images: &HashMap<String, Image>) -> Message {
     let fenced = |file: &Value| {
         let (name, text) = (text(&file["name"]), text(&file["text"]));
         let fence = "`".repeat(1 + text.split(|it| it != '`').map(str::len).fold(2, usize::max));
         format!("File: {name}\n{fence}\n{}\n{fence}", text.strip_suffix('\n').unwrap_or(text))
     };
-    let parts = files(turn).iter().map(fenced).chain([text(&turn["content"]).into()]);
-    Message::new(
-        text(&turn["role"]),
-        Vec::from_iter(parts.filter(|it| !it.is_empty())).join("\n\n"),
-    )
+    let mut message = Message::new(text(&turn["role"]), "");
+    for picture in list(&turn["images"]) {
+        match images.get(text(&picture["file"])) {
+            Some(image) => message.images.push(image.clone()),
+            None => message.content += "[An image is missing here.]\n",
+        }
+    }
+    let parts = list(&turn["files"]).iter().map(fenced).chain([text(&turn["content"]).into()]);
+    message.content += &Vec::from_iter(parts.filter(|it| !it.is_empty())).join("\n\n");
+    message
 }
 
-fn files(turn: &Value) -> &[Value] {
-    turn["files"].as_array().map_or(&[], Vec::as_slice)
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 fn text(value: &Value) -> &str {

@@ -6,13 +6,17 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use siskin_server::ModelEntry;
 use siskin_server::app::Launcher;
 
-use crate::{Completion, Error, ErrorKind, Event, Finish, GenerateOptions, Prompt, Result, Store};
+use crate::{
+    Completion, Error, ErrorKind, Event, Finish, GenerateOptions, Message, Prompt, Result, Store,
+};
 
 /// For a server to say what it holds. One that is stopped in a shell never does.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -139,7 +143,7 @@ impl RunningServer {
         self.call("shut-down", Some(json!({})))
     }
 
-    /// As [`Model::generate`](crate::Model::generate), for text alone: without tools, token ids or
+    /// As [`Model::generate`](crate::Model::generate), for text and images alone: without tools, token ids or
     /// log-probabilities. A conversation that is too long forgets as by
     /// [`Model::make_room`](crate::Model::make_room). One that `is_private` leaves nothing in the
     /// server's prompt cache.
@@ -252,16 +256,27 @@ fn request(prompt: Prompt, options: &GenerateOptions) -> Result<Value> {
         Prompt::Raw(text) if is_text => body["prompt"] = text.into(),
         Prompt::Chat(messages) if is_text && messages.iter().all(|it| it.calls.is_empty()) => {
             let messages =
-                messages.iter().map(|it| json!({ "role": it.role, "content": it.content }));
+                messages.iter().map(|it| json!({ "role": it.role, "content": content(it) }));
             body["messages"] = messages.collect();
         }
         _ => {
-            let message =
-                "a running server is asked for text alone. Use its HTTP routes for the rest.";
+            let message = "a running server is asked for text and images alone. Use its HTTP routes for the rest.";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
     }
     Ok(body)
+}
+
+/// As a chat completion has it.
+fn content(Message { content, images, .. }: &Message) -> Value {
+    if images.is_empty() {
+        return content.as_str().into();
+    }
+    let images = images.iter().map(|image| {
+        let url = format!("data:{};base64,{}", image.media_type(), STANDARD.encode(image.bytes()));
+        json!({ "type": "image_url", "image_url": { "url": url } })
+    });
+    images.chain([json!({ "type": "text", "text": content })]).collect()
 }
 
 /// An answer of which nothing has come.

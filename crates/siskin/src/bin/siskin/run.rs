@@ -41,7 +41,7 @@ pub fn run(arguments: Run) -> Result {
         (Some(piped), Some(prompt)) => Some(piped + "\n\n" + &prompt),
         (piped, prompt) => piped.or(prompt),
     };
-    let prompt = prompt.map(|text| Conversation::question(&text, &files).content);
+    let prompt = prompt.map(|text| Conversation::question(&text, &files, &[]).content);
     input::check_size(&messages, prompt.as_deref())?;
     // A saved conversation that ends with an answer goes on as a chat.
     let is_answered = messages.last().is_some_and(|last| last.role == "assistant");

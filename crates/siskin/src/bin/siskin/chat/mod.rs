@@ -200,7 +200,7 @@ impl Chat {
         }
         // Every later prompt holds it too.
         self.answerer.is_private |= is_private;
-        self.messages.push(Conversation::question(text, &self.files));
+        self.messages.push(Conversation::question(text, &self.files, &[]));
         let completion = match self.answer() {
             Ok(completion) => completion,
             Err(error) => {
@@ -227,7 +227,7 @@ impl Chat {
             }
             let files = std::mem::take(&mut self.files);
             if !is_private {
-                self.saved.push_exchange(text, &files, &self.name(), &completion);
+                self.saved.push_exchange(text, &files, &[], &self.name(), &completion);
                 self.save();
             }
         }
@@ -308,7 +308,7 @@ impl Chat {
                 in_home.unwrap_or(unquoted.into())
             };
             self.files.push(input::attachment(&path)?);
-            let together = [Conversation::question("", &self.files)];
+            let together = [Conversation::question("", &self.files, &[])];
             input::check_size(&together, None).inspect_err(|_| drop(self.files.pop()))?;
         }
         match Vec::from_iter(self.files.iter().map(|file| &*file.name)).join(", ") {
