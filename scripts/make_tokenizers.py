@@ -9,7 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 FOLDER = Path(__file__).parent.parent / "tests/fixtures/tokenizers"
 SPACE = "\u2581"
@@ -165,7 +165,44 @@ def write(name: str, pipelines: Pipelines) -> None:
     (FOLDER / f"{name}.json").write_text(json.dumps(fixture, separators=(",", ":")) + "\n")
 
 
+def write_word_pieces() -> None:
+    """BERT's tokenizer, with each of its normalizer's settings."""
+    texts = [
+        *TEXTS,
+        "\u0130STANBUL \u039f\u0394\u039f\u03a3 Stra\u00dfe na\u00efve \u00c9cole",
+        "a\x00b\x0bc\x85d\u200be\ufffdf\u00adg\ue000h\u2028i",
+        "\u00ab$5+x^2\u00bb \u2014 \u20ac3\u3002\u9ec4a\U00020000 ##in [CLS]finch[sep] [MASK]",
+        "a" * 100 + " " + "a" * 101 + " fin\u2603ch",
+    ]
+    specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    letters = sorted(set("".join(texts) + "".join(texts).lower()) - set("\u2603"))
+    pieces = [*letters, "fin", "finch", "in", "ch", "sis", "kin", "cafe", "the", "Case", "aaa"]
+    tokens = [*specials, *pieces, *(f"##{piece}" for piece in pieces)]
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    tokenizer.add_special_tokens(specials)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    settings: dict[str, Json] = {
+        "uncased": {},
+        "cased": {"lowercase": False},
+        "accented": {"strip_accents": False},
+        "bare": {"clean_text": False, "handle_chinese_chars": False},
+    }
+    cases: dict[str, Json] = {}
+    for pipeline, options in settings.items():
+        tokenizer.normalizer = normalizers.BertNormalizer(**options)
+        file = json.loads(tokenizer.to_str())
+        stages = {stage: file[stage] for stage in ["normalizer", "pre_tokenizer"]}
+        ids = [tokenizer.encode(text).ids for text in texts]
+        assert all(ids != other["ids"] for other in cases.values()), f"{pipeline} is not told apart"
+        cases[pipeline] = {**stages, "ignore_merges": False, "ids": ids}
+    fixture = {"texts": texts, "tokenizer": file, "pipelines": cases}
+    (FOLDER / "pieces.json").write_text(json.dumps(fixture, separators=(",", ":")) + "\n")
+
+
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     write("bytes", BYTES)
     write("characters", CHARACTERS)
+    write_word_pieces()

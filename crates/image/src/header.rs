@@ -4,12 +4,16 @@
 use image::ImageFormat;
 use image::metadata::Orientation;
 
-use crate::{MAX_BYTES, MAX_PIXELS, MAX_SIDE, Problem};
+use crate::{MAX_BYTES, MAX_PIXELS, MAX_SIDE, Problem, lossless};
 
 /// The most that a decoder makes of a byte of metadata, as with thousands of empty comments.
 const METADATA_GROWTH: u64 = 16;
 /// What PNG's decoder may hold of text and of a colour profile once that is inflated.
 pub const PNG_METADATA: u64 = 1 << 20;
+/// The most that the tables for a group of lossless WebP's five codes take.
+const CODE_GROUP_BYTES: u64 = 36 << 10;
+/// Lossy WebP's decoder allocates the stated length of a partition before it reads that.
+const PARTITION_BYTES: u64 = 16 << 20;
 
 pub struct Header {
     pub format: ImageFormat,
@@ -179,75 +183,84 @@ fn jpeg(bytes: &[u8]) -> Result<Header, Problem> {
     Ok(Header { scratch_bytes, ..header.oriented(exif) })
 }
 
+/// The chunks that make a WebP file's first frame.
+#[derive(Default)]
+struct Frame<'a> {
+    lossy: Option<Reader<'a>>,
+    lossless: Option<Reader<'a>>,
+    alpha: Option<Reader<'a>>,
+}
+
+impl<'a> Frame<'a> {
+    fn add(&mut self, name: &[u8], chunk: Reader<'a>) -> Result<(), Problem> {
+        let place = match name {
+            b"VP8 " => &mut self.lossy,
+            b"VP8L" => &mut self.lossless,
+            b"ALPH" => &mut self.alpha,
+            _ => return Ok(()),
+        };
+        place.replace(chunk).map_or(Ok(()), |_| Err(damaged("a chunk comes twice")))
+    }
+
+    /// Its size, and the bytes that its decoder takes.
+    fn measure(self) -> Result<([usize; 2], u64), Problem> {
+        let (size, lossy_bytes, lossless) = match (self.lossy, self.lossless) {
+            (Some(mut chunk), None) => {
+                let bytes = 3 * chunk.0.len() as u64 + PARTITION_BYTES;
+                chunk.take(6)?;
+                let size = [chunk.little_endian(2)? & 0x3fff, chunk.little_endian(2)? & 0x3fff];
+                (size, bytes, self.alpha.and_then(|alpha| alpha.0.split_first()))
+            }
+            (None, Some(mut chunk)) if self.alpha.is_none() => {
+                let bits = chunk.take(1).and_then(|_| chunk.little_endian(4))?;
+                ([(bits & 0x3fff) + 1, (bits >> 14 & 0x3fff) + 1], 0, Some((&1, chunk.0)))
+            }
+            _ => return Err(damaged("it has no frame")),
+        };
+        let groups = match lossless {
+            Some((method, stream)) if method & 3 == 1 => lossless::code_groups(stream, size),
+            _ => Some(0),
+        };
+        let groups = groups.ok_or_else(|| damaged("its codes are not valid"))? as u64;
+        // The planes of YUV; and RGBA, alpha and the tables of the transforms.
+        let pixel_bytes =
+            if lossy_bytes > 0 { 2 } else { 0 } + if lossless.is_some() { 6 } else { 0 };
+        let [width, height] = size.map(|side| side.next_multiple_of(16) as u64);
+        Ok((size, lossy_bytes + groups * CODE_GROUP_BYTES + pixel_bytes * width * height))
+    }
+}
+
 fn webp(bytes: &[u8]) -> Result<Header, Problem> {
     let (_, mut file) = Reader(bytes).riff_chunk()?;
     file.take(4)?;
-    let (mut canvas, mut exif, mut is_animated) = (None, None, false);
-    // The size of the first frame, and what its streams take to decode.
-    let (mut frame, mut scratch_bytes) = (None, 0);
-    let mut streams = |name: &[u8], mut chunk: Reader| -> Result<(), Problem> {
-        let length = chunk.0.len() as u64;
-        let size = match name {
-            b"VP8 " => {
-                chunk.take(6)?;
-                // A partition's stated length is allocated before it is read.
-                scratch_bytes += 3 * length + (16 << 20);
-                [chunk.little_endian(2)? & 0x3fff, chunk.little_endian(2)? & 0x3fff]
-            }
-            b"VP8L" => {
-                let bits = chunk.take(1).and_then(|_| chunk.little_endian(4))?;
-                scratch_bytes += huffman_bytes(length);
-                [(bits & 0x3fff) + 1, (bits >> 14 & 0x3fff) + 1]
-            }
-            b"ALPH" => {
-                scratch_bytes += huffman_bytes(length);
-                return Ok(());
-            }
-            _ => return Ok(()),
-        };
-        match frame.replace(size) {
-            Some(_) => Err(damaged("it has two sizes")),
-            None => Ok(()),
-        }
+    let size = |chunk: &mut Reader, offset| -> Result<_, Problem> {
+        chunk.take(offset)?;
+        Ok([chunk.little_endian(3)? + 1, chunk.little_endian(3)? + 1])
     };
-    // Bytes for a pixel: the planes of YUV, or RGBA and the tables of its transforms.
-    let mut per_pixel = 2;
+    let (mut frame, mut canvas, mut animated, mut exif) = (Frame::default(), None, None, None);
     while !file.0.is_empty() {
         let (name, mut chunk) = file.riff_chunk()?;
         match name {
-            b"VP8X" if canvas.is_none() => {
-                chunk.take(4)?;
-                canvas = Some([chunk.little_endian(3)? + 1, chunk.little_endian(3)? + 1]);
-            }
+            b"VP8X" if canvas.is_none() => canvas = Some(size(&mut chunk, 4)?),
             b"EXIF" => exif = Some(chunk.0),
-            b"ANMF" if !is_animated => {
-                // The frame and the canvas are buffers of their own.
-                (is_animated, per_pixel) = (true, 9);
-                chunk.take(16)?;
+            b"ANMF" if animated.is_none() => {
+                animated = Some(size(&mut chunk, 6)?);
+                chunk.take(4)?;
                 while !chunk.0.is_empty() {
-                    let (name, stream) = chunk.riff_chunk()?;
-                    streams(name, stream)?;
+                    chunk.riff_chunk().and_then(|(name, chunk)| frame.add(name, chunk))?;
                 }
             }
-            _ => {
-                per_pixel = per_pixel.max(if matches!(name, b"VP8L" | b"ALPH") { 8 } else { 2 });
-                streams(name, chunk)?;
-            }
+            _ => frame.add(name, chunk)?,
         }
     }
-    let frame = frame.ok_or_else(|| damaged("it has no pixels"))?;
-    let header = Header::new(ImageFormat::WebP, canvas.unwrap_or(frame), 4)?;
-    if frame[0] > header.size[0] || frame[1] > header.size[1] {
-        return Err(damaged("its frame is larger than its canvas"));
+    let (size, mut scratch_bytes) = frame.measure()?;
+    let header = Header::new(ImageFormat::WebP, canvas.unwrap_or(size), 4)?;
+    if size != animated.unwrap_or(header.size) {
+        return Err(damaged("it has two sizes"));
     }
-    let padded = header.size.map(|side| side.next_multiple_of(16) as u64);
-    scratch_bytes += per_pixel * padded[0] * padded[1];
+    // An animation's frame and canvas are buffers of their own.
+    scratch_bytes += if animated.is_some() { 8 * header.pixels() } else { 0 };
     Ok(Header { scratch_bytes, ..header.oriented(exif) })
-}
-
-/// The decoding tables of a lossless stream of this length.
-fn huffman_bytes(length: u64) -> u64 {
-    (400 * length).min(40 << 20)
 }
 
 fn gif(bytes: &[u8]) -> Result<Header, Problem> {

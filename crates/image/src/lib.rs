@@ -3,6 +3,7 @@
 
 mod decode;
 mod header;
+mod lossless;
 mod resize;
 
 use std::fmt;

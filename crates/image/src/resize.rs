@@ -19,7 +19,7 @@ pub enum Filter {
 }
 
 impl Rgb {
-    /// The rows are resampled first, and then the columns. The order shows, since each pass clips
+    /// The rows are resampled first, and then the columns, as in torchvision. The order shows, since each pass clips
     /// its overshoot at an edge.
     pub fn resized(&self, size: [usize; 2], filter: Filter) -> Self {
         match size[0] == self.size[0] || size[1] == self.size[1] {

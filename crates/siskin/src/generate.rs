@@ -235,6 +235,11 @@ impl Model {
         mut on_event: impl FnMut(Event) -> ControlFlow<()>,
     ) -> Result<Completion> {
         options.validate()?;
+        let mut files = self.scheduler.ledger().reservation();
+        if let Prompt::Chat(messages) = prompt {
+            let bytes = images(messages).map(|image| image.bytes().len() as u64).sum();
+            self.scheduler.reserve(&mut files, bytes).map_err(no_memory)?;
+        }
         let (mut memory, size) = self.reserve_for(prompt, options)?;
         let preparer = self.preparer.as_ref().map_err(Clone::clone)?;
         let mut reserve = |bytes| self.scheduler.reserve(&mut memory, bytes);
@@ -329,10 +334,8 @@ fn size_of_prompt(prompt: Prompt) -> InputSize {
         Prompt::Tokens(tokens) => InputSize { text, structure: size_of_val(tokens) as u64 },
         Prompt::Chat(messages) => {
             let calls = messages.iter().flat_map(|it| &it.calls);
-            let count = messages.len() + calls.clone().count();
-            let files: u64 =
-                images(messages).map(|it| it.bytes().len() as u64 + MESSAGE_BYTES).sum();
-            let own = InputSize { text, structure: count as u64 * MESSAGE_BYTES + files };
+            let count = messages.len() + calls.clone().count() + images(messages).count();
+            let own = InputSize { text, structure: count as u64 * MESSAGE_BYTES };
             own + size_of_json(calls.flat_map(|it| [&it.name, &it.arguments]))
         }
     }

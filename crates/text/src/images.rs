@@ -57,6 +57,17 @@ impl Tags {
         !self.images.is_empty() && text.contains(&self.opener)
     }
 
+    /// The tags with which a text begins, and the rest.
+    pub fn split_leading<'a>(&self, text: &'a str) -> (&'a str, &'a str) {
+        let mut rest = text;
+        while let Some((_, after)) =
+            rest.strip_prefix(&self.opener).and_then(|it| it.split_once(EDGE))
+        {
+            rest = after;
+        }
+        text.split_at(text.len() - rest.len())
+    }
+
     fn pieces<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Piece<'a>> {
         let mut stretches = text.split(&self.opener);
         let first = stretches.next().map(Piece::Text);

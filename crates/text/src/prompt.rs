@@ -58,7 +58,7 @@ impl Text {
 
         let mut prompt = preambles.insert(self.fill(template, &chat, &tags)?, self);
         if dialect == Some(Dialect::Gemma) {
-            prompt = mend_gemma(prompt, &chat);
+            prompt = mend_gemma(&prompt, &chat, &tags);
         }
         if !chat.omits_generation_prompt {
             self.begin_reply(&mut prompt, &chat, opening, needs);
@@ -242,13 +242,19 @@ fn spell_calls(functions: &[Value], dialect: Option<Dialect>) -> String {
 
 /// The templates from before Google's fix of July 2026 leave a turn open when the user follows a
 /// result, and give no cue to reason after one.
-fn mend_gemma(prompt: String, chat: &Chat) -> String {
-    let prompt = prompt.replace("<tool_response|><|turn>", "<tool_response|><turn|>\n<|turn>");
-    let reasons_next = chat.thinking == Some(true) && !chat.omits_generation_prompt;
-    match reasons_next && prompt.ends_with("<tool_response|>") {
-        true => prompt + "<|channel>thought\n",
-        false => prompt,
+fn mend_gemma(prompt: &str, chat: &Chat, tags: &Tags) -> String {
+    const RESULT_END: &str = "<tool_response|>";
+    let mut stretches = prompt.split(RESULT_END);
+    let (mut mended, mut ends_with_result) = (String::from_iter(stretches.next()), false);
+    for stretch in stretches {
+        // A result's images follow it.
+        let (images, rest) = tags.split_leading(stretch);
+        let closer = if rest.starts_with("<|turn>") { "<turn|>\n" } else { "" };
+        mended.extend([RESULT_END, images, closer, rest]);
+        ends_with_result = rest.is_empty();
     }
+    let reasons_next = chat.thinking == Some(true) && !chat.omits_generation_prompt;
+    if reasons_next && ends_with_result { mended + "<|channel>thought\n" } else { mended }
 }
 
 /// What the model said before its calls. Templates that drop it, or put it after the results,

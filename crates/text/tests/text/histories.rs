@@ -11,7 +11,7 @@ use siskin_text::{Call, Chat, Dialect, Message, Text};
 use crate::support::{entries, family, text_for, tool};
 use crate::templates::templates;
 
-fn built_in() -> Vec<(String, String)> {
+pub fn built_in() -> Vec<(String, String)> {
     let files = entries(Path::new(env!("CARGO_MANIFEST_DIR")).join("templates"));
     let name = |file: &Path| file.file_stem().unwrap().display().to_string();
     let variants = [

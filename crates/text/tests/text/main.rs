@@ -6,6 +6,7 @@ mod families;
 mod formats;
 mod grammars;
 mod histories;
+mod images;
 mod makers;
 mod models;
 mod pipelines;

@@ -3,9 +3,10 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 use siskin_model::gguf::Vocabulary;
-use siskin_text::Tokenizer;
+use siskin_model::{Checkpoint, LocalFolder, describe};
+use siskin_text::{Text, Tokenizer};
 
-use crate::support::{config, decode, parse, tokenizer_file, tokenizer_fixture};
+use crate::support::{config, decode, fixtures, parse, tokenizer_file, tokenizer_fixture};
 
 fn cases(fixture: &Value, pipeline: &str) -> impl Iterator<Item = (String, Vec<u32>)> {
     let texts = Vec::deserialize(&fixture["texts"]).unwrap();
@@ -14,12 +15,14 @@ fn cases(fixture: &Value, pipeline: &str) -> impl Iterator<Item = (String, Vec<u
 
 #[test]
 fn every_pipeline_in_a_tokenizer_file_gives_the_ids_of_tokenizers() {
-    for alphabet in ["bytes", "characters"] {
+    for alphabet in ["bytes", "characters", "pieces"] {
         let fixture = tokenizer_fixture(alphabet);
         for pipeline in fixture["pipelines"].as_object().unwrap().keys() {
-            let tokenizer = parse(tokenizer_file(alphabet, pipeline).to_string()).unwrap().0;
+            let (tokenizer, [before, after]) =
+                parse(tokenizer_file(alphabet, pipeline).to_string()).unwrap();
             for (text, ids) in cases(&fixture, pipeline) {
-                assert_eq!(tokenizer.encode(&text).unwrap(), ids, "{pipeline}: {text:?}");
+                let tokens = [before.clone(), tokenizer.encode(&text).unwrap(), after.clone()];
+                assert_eq!(tokens.concat(), ids, "{pipeline}: {text:?}");
             }
         }
     }
@@ -74,6 +77,60 @@ fn every_pipeline_that_gguf_names_gives_the_ids_of_tokenizers() {
 }
 
 #[test]
+fn word_pieces_in_gguf_give_the_ids_of_tokenizers() {
+    let fixture = tokenizer_fixture("pieces");
+    for (pipeline, lowercases) in [("uncased", Value::Null), ("cased", false.into())] {
+        let mut vocabulary = Vocabulary::default();
+        for (token, id) in fixture["tokenizer"]["model"]["vocab"].as_object().unwrap() {
+            let (token, kind) = match token.strip_prefix("##") {
+                _ if id.as_u64() < Some(5) => (token.clone(), 3),
+                Some(piece) => (piece.into(), 1),
+                None => (format!("\u{2581}{token}"), 1),
+            };
+            vocabulary.tokens.push(token.as_bytes());
+            vocabulary.kinds.push(kind);
+        }
+        let settings = json!({
+            "tokenizer.ggml.model": "bert",
+            "tokenizer.ggml.unknown_token_id": 1,
+            "tokenizer.ggml.normalizer.lowercase": lowercases,
+        });
+        let text = with_vocabulary(settings, Some(vocabulary));
+        // The mark of a word's beginning cannot be told from that character in a text.
+        for (words, ids) in cases(&fixture, pipeline).filter(|it| !it.0.contains('\u{2581}')) {
+            let [before, after] = text.frame.clone();
+            let tokens = [before, text.tokenizer.encode(&words).unwrap(), after];
+            assert_eq!(tokens.concat(), ids, "{pipeline}: {words:?}");
+        }
+        let tokens = text.tokenizer.encode("a siskin").unwrap();
+        assert_eq!(decode(&text.tokenizer, &tokens), " a siskin");
+    }
+}
+
+#[test]
+fn gguf_says_whether_a_text_to_embed_ends_with_the_end_token() {
+    for (adds_end, after) in [(true, &[7][..]), (false, &[])] {
+        let settings = json!({
+            "tokenizer.ggml.model": "gpt2",
+            "tokenizer.ggml.pre": "qwen2",
+            "tokenizer.ggml.eos_token_id": 7,
+            "tokenizer.ggml.add_eos_token": adds_end,
+        });
+        assert_eq!(with_vocabulary(settings, None).frame, [&[], after]);
+    }
+}
+
+/// A tiny model's text, with other settings and maybe another vocabulary.
+fn with_vocabulary(settings: Value, vocabulary: Option<Vocabulary>) -> Text {
+    let folder = LocalFolder(fixtures().join("granite"));
+    let mut checkpoint = Checkpoint::read(&folder, Some("model.gguf")).unwrap();
+    let spec = describe(&checkpoint).unwrap().0;
+    (checkpoint.config, checkpoint.vocabulary) =
+        (config(settings), vocabulary.or(checkpoint.vocabulary));
+    Text::load(&folder, checkpoint, &spec).unwrap()
+}
+
+#[test]
 fn the_memory_that_is_planned_covers_what_patterns_cache_on_many_scripts() {
     let characters = (0..0x2_0000).step_by(3).filter_map(char::from_u32);
     let text = String::from_iter(characters.map(|character| format!(" A{character}{character}")));
@@ -121,6 +178,7 @@ fn the_tokens_around_a_text_are_found_in_a_sequence_of_post_processors() {
 fn what_is_not_implemented_is_refused_by_name() {
     for (place, value, name) in [
         ("/model", json!({ "type": "Unigram", "vocab": [["a", -1.0]] }), "Unigram"),
+        ("/model", json!({ "max_input_chars_per_word": 100 }), "unknown words"),
         ("/model/end_of_word_suffix", json!("</w>"), "</w>"),
         ("/normalizer", json!({ "type": "NFKC" }), "NFKC"),
         ("/normalizer", json!({ "type": "Prepend", "prepend": "\u{2581}" }), "alphabet"),

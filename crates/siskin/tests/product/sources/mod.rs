@@ -97,7 +97,7 @@ fn list_gives_the_download_the_least_memory_and_an_estimate_for_each_catalog_nam
     for name in siskin::Store::catalog().iter().map(|model| model.name) {
         let line = list.lines().find(|line| line.starts_with(&format!("{name} "))).unwrap();
         let words = Vec::from_iter(line.split_whitespace());
-        assert_eq!([words[2], words[4]], ["GB", "MiB"], "{line}");
+        assert!(["MB", "GB"].contains(&words[2]) && words[4] == "MiB", "{line}");
         assert!(["tokens/s", "short of", "fits"].iter().any(|it| line.contains(it)), "{line}");
     }
 }
