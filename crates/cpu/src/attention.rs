@@ -68,23 +68,22 @@ impl AttentionLayer<'_> {
 
         // Writing and attending alternate, so that no row overwrites what another still needs.
         let longest = |position| TILE - position % TILE;
-        for Span { sequence, rows, first_position } in self.batch.runs(ubatch.clone(), longest) {
-            let batch_row = rows.start;
-            let rows = rows.start - ubatch.start..rows.end - ubatch.start;
-            let run = Run { rows, batch_row, position: first_position };
-            let LayerCache::Attention(cache) = &mut caches[sequence][self.cache] else {
+        let by_tile = |rows| self.batch.runs(rows, longest).into_iter().map(|it| it.rows).collect();
+        for stage in self.batch.stages(ubatch.clone(), by_tile) {
+            let spans = self.batch.runs(stage, longest);
+            let LayerCache::Attention(cache) = &mut caches[spans[0].sequence][self.cache] else {
                 unreachable!("the cache was made for this layer")
             };
+            let runs = spans.iter().map(|Span { rows, first_position, .. }| Run {
+                rows: rows.start - ubatch.start..rows.end - ubatch.start,
+                batch_row: rows.start,
+                position: *first_position,
+            });
             if spec.key.is_some() {
-                self.store(&run, cache, keys, values);
+                runs.clone().for_each(|run| self.store(&run, cache, keys, values));
             }
-            self.attend(
-                &run,
-                cache,
-                queries,
-                &mut scratch.workspace,
-                scratch.intermediate.values_mut(),
-            );
+            let output = scratch.intermediate.values_mut();
+            runs.for_each(|run| self.attend(&run, cache, queries, &mut scratch.workspace, output));
         }
 
         scratch.intermediate.fill(machine, [ubatch.len(), spec.output.columns], |row, outputs| {
@@ -136,8 +135,8 @@ impl AttentionLayer<'_> {
     /// The tiles that a run sees, cut alike for every position of its own tile. So a row's splits
     /// are the same whether it is decoded, or prefilled with any others.
     fn splits(&self, run: &Run) -> Vec<Range<usize>> {
-        let own = run.position / TILE;
-        let tiles = self.spec.visible(own * TILE).start / TILE..own + 1;
+        let end = self.batch.visible(run.batch_row, self.spec).end.div_ceil(TILE);
+        let tiles = self.spec.visible(run.position / TILE * TILE).start / TILE..end;
         let length = tiles.len().div_ceil(MAX_SPLITS).max(MIN_SPLIT_TILES);
         tiles.clone().step_by(length).map(|start| start..tiles.end.min(start + length)).collect()
     }

@@ -25,8 +25,9 @@ impl Cpu {
     pub fn new(spec: Arc<Spec>, threads: usize, isa: Isa) -> Result<Self> {
         let threads = Threads::new(threads).map_err(siskin_pager::Error::Thread)?;
         let (phase, hidden_size, epsilon) = (Phase::Decode, spec.hidden_size, spec.epsilon);
+        let (vectors, is_encoder) = (Vec::new(), spec.encoder.is_some());
         Ok(Self {
-            machine: Machine { threads, isa, phase, vectors: Vec::new(), hidden_size, epsilon },
+            machine: Machine { threads, isa, phase, vectors, hidden_size, epsilon, is_encoder },
             spec,
         })
     }

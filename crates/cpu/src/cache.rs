@@ -29,7 +29,9 @@ impl LayerCache {
     /// The entries that it has once `length` positions are written.
     pub fn entries(layout: CacheLayout, length: usize) -> usize {
         match layout {
-            CacheLayout::Kv { window, .. } => KeysAndValues::tiles(window, length) * TILE,
+            CacheLayout::Kv { window, ahead, .. } => {
+                KeysAndValues::tiles(window.map(|it| it + ahead), length) * TILE
+            }
             CacheLayout::Recurrent { .. } => length.min(1),
             CacheLayout::Rows { .. } => RowCache::entries(layout, length),
         }
@@ -41,8 +43,8 @@ impl LayerCache {
 
     pub fn new(layout: CacheLayout, context: usize) -> Result<Self> {
         Ok(match layout {
-            CacheLayout::Kv { heads, window } => {
-                Self::Attention(KeysAndValues::new(heads, window, context))
+            CacheLayout::Kv { heads, window, ahead } => {
+                Self::Attention(KeysAndValues::new(heads, window.map(|it| it + ahead), context))
             }
             CacheLayout::Recurrent { .. } => Self::Delta(Pages::new(layout.entry_bytes())?),
             CacheLayout::Rows { .. } => Self::Rows(RowCache::new(layout, context)),

@@ -107,12 +107,11 @@ impl CpuCompute {
         let cache = spec.caches_of(layer).start;
         let (rows, hidden_size, mixer) =
             (batch.rows(), batch.hidden_size, &spec.layers[layer].mixer);
-        let MixerCommon { norm, output, output_norm, branch_scale, .. } =
+        let MixerCommon { norm, output, output_norm, branch_scale, replaces } =
             mixer.common().expect("it is no graph");
         scratch.input.fill_normed(machine, &scratch.residual, &counting[..rows], norm);
-        for start in (0..rows).step_by(UBATCH) {
-            let ubatch = start..rows.min(start + UBATCH);
-            let inputs = &counting[ubatch.clone()];
+        for ubatch in batch.ubatches(UBATCH) {
+            let (start, inputs) = (ubatch.start, &counting[ubatch.clone()]);
             match mixer {
                 Mixer::Attention(attention) => {
                     let rope = &spec.ropes[attention.rope];
@@ -137,6 +136,9 @@ impl CpuCompute {
             residual.zip(scratch.branch.chunks_exact_mut(hidden_size)),
             |(residual, branch)| {
                 machine.norm(branch, output_norm);
+                if replaces {
+                    residual.fill(0.0);
+                }
                 rowwise::accumulate(machine.isa, residual, branch, branch_scale, 1.0);
             },
         );
@@ -206,9 +208,9 @@ impl Compute for CpuCompute {
 
     fn begin(&mut self, batch: &Batch) -> Result<()> {
         self.commit_tentative();
-        if self.capacity != batch.capacity() {
-            self.scratch = self.cpu.scratch(batch.capacity())?;
-            self.capacity = batch.capacity();
+        if self.capacity != batch.capacity {
+            self.scratch = self.cpu.scratch(batch.capacity)?;
+            self.capacity = batch.capacity;
         }
         self.rows = batch.rows();
         self.cpu.machine.phase = batch.phase;

@@ -14,6 +14,8 @@ pub struct Machine {
     /// The batch's, as the phase is.
     pub hidden_size: usize,
     pub epsilon: f32,
+    /// Whether the model never decodes, so that its kernels need not agree with those that do.
+    pub is_encoder: bool,
 }
 
 impl Machine {

@@ -6,7 +6,7 @@
 
 constexpr u32 MAX_STREAMS = 8;
 
-enum class Function : u32 { IDENTITY, SIGMOID, SILU, GELU, SIGMOID_OF_ROOT };
+enum class Function : u32 { IDENTITY, SIGMOID, SILU, GELU, SIGMOID_OF_ROOT, EXACT_GELU };
 
 DEVICE float apply(Function function, float x) {
     switch (function) {
@@ -14,6 +14,7 @@ DEVICE float apply(Function function, float x) {
     case Function::SILU: return x * sigmoid(x);
     case Function::GELU: return x * sigmoid(1.595769f * x * (1 + 0.044715f * x * x));
     case Function::SIGMOID_OF_ROOT: return sigmoid(((x > 0) - (x < 0)) * sqrtf(fmaxf(fabsf(x), 1e-6f)));
+    case Function::EXACT_GELU: return 0.5f * x * (1 + erff(0.70710678f * x));
     default: return x;
     }
 }

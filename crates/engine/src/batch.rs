@@ -1,6 +1,6 @@
 use std::ops::Range;
 
-use siskin_model::{Attention, Rope};
+use siskin_model::{Attention, Coordinates, Rope};
 
 use crate::{Backend, LOGIT_ROWS};
 
@@ -34,34 +34,55 @@ pub struct Batch {
     pub hidden_size: usize,
     pub tokens: Vec<u32>,
     pub spans: Vec<Span>,
+    /// The rows of each [block](siskin_model::Spec::longest_block), in order.
+    pub blocks: Vec<Range<usize>>,
+    /// The rows that scratch is sized for.
+    pub capacity: usize,
     /// For each rope, row and pair: the cosine and the sine. They are computed here because a
     /// GPU's own are poor at large angles.
     pub rotations: Vec<Vec<[f32; 2]>>,
 }
 
 impl Batch {
-    /// The ropes turn each row as if it were `lead` positions further on.
-    pub(crate) fn new<B: Backend>(
+    /// With no blocks, and no rotations yet.
+    pub(crate) fn new(
         phase: Phase,
         hidden_size: usize,
         tokens: Vec<u32>,
         spans: Vec<Span>,
-        ropes: &[Rope],
-        lead: usize,
     ) -> Self {
-        let table = |Rope { frequencies, magnitude, lag, .. }: &Rope| {
-            let mut table = Vec::with_capacity(tokens.len() * frequencies.len());
-            for span in &spans {
+        let capacity = capacity_for(tokens.len());
+        Self {
+            phase,
+            hidden_size,
+            tokens,
+            spans,
+            blocks: Vec::new(),
+            capacity,
+            rotations: Vec::new(),
+        }
+    }
+
+    /// `locate` gives the coordinates by which a position of a span is turned.
+    pub(crate) fn rotate<B: Backend>(
+        &mut self,
+        ropes: &[Rope],
+        locate: impl Fn(usize, usize) -> Coordinates,
+    ) {
+        let table = |Rope { frequencies, magnitude, lag, axes, .. }: &Rope| {
+            let mut table = Vec::with_capacity(self.tokens.len() * frequencies.len());
+            for (at, span) in self.spans.iter().enumerate() {
                 for row in span.rows.clone() {
-                    let position = (span.position(row) + lead).saturating_sub(*lag);
-                    let angles = frequencies.iter().map(|frequency| position as f32 * frequency);
-                    table.extend(angles.map(|angle| B::cos_sin(angle).map(|it| it * magnitude)));
+                    let own = locate(at, span.position(row).saturating_sub(*lag));
+                    table.extend(frequencies.iter().enumerate().map(|(pair, frequency)| {
+                        let position = own[axes.get(pair).copied().unwrap_or(0)];
+                        B::cos_sin(position as f32 * frequency).map(|it| it * magnitude)
+                    }));
                 }
             }
             table
         };
-        let rotations = ropes.iter().map(table).collect();
-        Self { phase, hidden_size, tokens, spans, rotations }
+        self.rotations = ropes.iter().map(table).collect();
     }
 
     pub fn rows(&self) -> usize {
@@ -70,7 +91,51 @@ impl Batch {
 
     /// The positions of its own sequence that a row attends to. Back ends have no mask of their own.
     pub fn visible(&self, row: usize, attention: &Attention) -> Range<usize> {
-        attention.visible(self.locate(row).1)
+        let position = self.locate(row).1;
+        let Range { start, end } = attention.visible(position);
+        match self.block_of(row).filter(|_| attention.two_way) {
+            Some(block) => start..position + block.end - row,
+            None => start..end,
+        }
+    }
+
+    fn block_of(&self, row: usize) -> Option<&Range<usize>> {
+        let next = self.blocks.get(self.blocks.partition_point(|block| block.end <= row));
+        next.filter(|block| block.start <= row)
+    }
+
+    /// Cuts its rows into ubatches of `most`, or more where that keeps a block whole.
+    pub fn ubatches(&self, most: usize) -> Vec<Range<usize>> {
+        let (mut ubatches, mut start) = (Vec::new(), 0);
+        while start < self.rows() {
+            let end = match self.block_of(start + most) {
+                Some(block) if block.start > start => block.start,
+                Some(block) => block.end,
+                None => self.rows().min(start + most),
+            };
+            ubatches.push(start..end);
+            start = end;
+        }
+        ubatches
+    }
+
+    /// Cuts a ubatch into the rows that are stored together before they attend: each block, and
+    /// between blocks the pieces that `cut` makes.
+    pub fn stages(
+        &self,
+        ubatch: Range<usize>,
+        cut: impl Fn(Range<usize>) -> Vec<Range<usize>>,
+    ) -> Vec<Range<usize>> {
+        let (mut stages, mut start) = (Vec::new(), ubatch.start);
+        let inside = self.blocks.iter().filter(|block| ubatch.contains(&block.start));
+        for block in inside.cloned().chain(std::iter::once(ubatch.end..ubatch.end)) {
+            if start < block.start {
+                stages.extend(cut(start..block.start));
+            }
+            start = block.end;
+            stages.extend(Some(block).filter(|block| !block.is_empty()));
+        }
+        stages
     }
 
     /// A row's sequence, and its position in that.
@@ -106,11 +171,6 @@ impl Batch {
             }
         }
         runs
-    }
-
-    /// The rows that scratch is sized for.
-    pub fn capacity(&self) -> usize {
-        capacity_for(self.rows())
     }
 }
 

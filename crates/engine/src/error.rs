@@ -37,6 +37,9 @@ pub enum Error {
     UnknownToken { token: u32, vocabulary: usize },
     #[error("the model's output is not a number, so its weights are damaged. Download it again.")]
     NotFinite,
+    /// A request's image cannot be decoded. The message names it.
+    #[error("{0}")]
+    Image(String),
 }
 
 /// Why a GPU cannot run a model. `device` is the GPU's name, and `cause` is the driver's message.

@@ -16,6 +16,11 @@ pub trait Footprint {
     /// The host's memory for threads, drivers and the like.
     fn overhead_bytes(&self) -> u64;
 
+    /// The part of that which a second model on the same device does not take again.
+    fn driver_bytes(&self) -> u64 {
+        0
+    }
+
     /// What a card loses by rounding allocations up.
     fn slack_bytes(&self) -> u64 {
         0
@@ -88,6 +93,9 @@ impl ScratchSizes {
         };
         let mlp = spec.widest_mlp(ubatch, staged_rows);
         let [projected, mixed] = spec.widest_mixer();
+        // Attention takes a block whole.
+        let attended = ubatch.max(spec.longest_block.min(capacity));
+        let attention = spec.most(|it| it.mixer.attention().map_or(0, |it| it.output.columns));
         let carried = capacity * spec.carried_floats();
         let temporary = spec.graphs().map(|graph| graph.temporary_floats).max().unwrap_or(0);
         Self {
@@ -98,8 +106,8 @@ impl ScratchSizes {
             staged_rows,
             residual: capacity * spec.hidden_size,
             staged: staged_rows * spec.hidden_size,
-            projected: (2 * mlp).max(ubatch * projected),
-            intermediate: mlp.max(ubatch * mixed),
+            projected: (2 * mlp).max(attended * projected),
+            intermediate: mlp.max(ubatch * mixed).max(attended * attention),
             router_logits: capacity * spec.most_experts().max(1),
         }
     }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use siskin_model::{Graph, Pass, Spec, VocabSlice};
+use siskin_model::graph::{Place, Value};
+use siskin_model::{Encoder, Graph, Pass, Spec, VocabSlice};
 use siskin_pager::Slot;
 
 use crate::dense::DenseWeights;
 use crate::prefetch::Prefetch;
 use crate::profile::{Profiler, Stage};
 use crate::weights::Weights;
-use crate::{Batch, Compute, FeedForward, Head, Result, Shortlist};
+use crate::{Batch, Compute, FeedForward, Head, ImageRows, Result, Shortlist, Span, is_image};
 
 pub struct Forward<C: Compute> {
     pub spec: Arc<Spec>,
@@ -66,11 +67,13 @@ impl<C: Compute> Forward<C> {
         run_graph(pass.epilogue.filter(|_| next.is_none()), compute, dense, batch)
     }
 
-    pub fn embed(&mut self, batch: &Batch) -> Result<()> {
+    pub fn embed(&mut self, batch: &Batch, images: &[ImageRows]) -> Result<()> {
         let Self { spec, compute, weights: Weights { dense, .. }, is_drafting, .. } = self;
         let (slices, pass) = (&spec.embedding, pass(spec, *is_drafting));
         let mut lookups = vec![Vec::new(); slices.len()];
-        for (row, &token) in batch.tokens.iter().enumerate() {
+        // A tower has no embedding.
+        let tokens = batch.tokens.iter().copied().enumerate().filter(|_| !slices.is_empty());
+        for (row, token) in tokens.filter(|&(_, token)| !is_image(token)) {
             let slice = slices.partition_point(|slice| slice.first_token <= token as usize) - 1;
             lookups[slice].push((row as u32, token - slices[slice].first_token as u32));
         }
@@ -82,7 +85,20 @@ impl<C: Compute> Forward<C> {
         for (slice, rows) in needed() {
             dense.with(slice.unit, |slot| compute.embed(slice, slot, rows))?;
         }
+        let residual = Value { place: Place::Residual, width: batch.hidden_size };
+        for &ImageRows { first_row, rows } in images {
+            compute.write_rows(residual, first_row, rows)?;
+        }
         run_graph(pass.prologue, compute, dense, batch)
+    }
+
+    /// Runs an encoder's epilogue, to which the same residual is fewer and wider rows.
+    pub fn finish_encoding(&mut self, batch: &Batch) -> Result<()> {
+        let Encoder { joined_rows, epilogue, .. } = self.spec.encoder.as_ref().expect("it is one");
+        let rows = batch.rows() / joined_rows;
+        let spans = vec![Span { sequence: 0, rows: 0..rows, first_position: 0 }];
+        let joined = Batch::new(batch.phase, joined_rows * batch.hidden_size, vec![0; rows], spans);
+        run_graph(Some(epilogue), &mut self.compute, &mut self.weights.dense, &joined)
     }
 
     pub fn logits(&mut self, rows: &[u32]) -> Result<&mut [f32]> {

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use siskin_model::Coordinates;
 use siskin_pager::{Access, Presence, Traffic};
 
 use crate::{Breakdown, LayerGroup, Phase, Plan, Profile, Result, Sequence, Shortlist};
@@ -11,6 +12,13 @@ use crate::{Breakdown, LayerGroup, Phase, Plan, Profile, Result, Sequence, Short
 pub struct InputSpan<'a> {
     pub sequence: usize,
     pub tokens: &'a [u32],
+}
+
+/// What an encoder has made for some [image tokens](crate::image_tokens) of a step.
+#[derive(Clone, Copy)]
+pub struct ImageRows<'a> {
+    pub first_row: usize,
+    pub rows: &'a [f32],
 }
 
 /// Totals since the engine was loaded.
@@ -38,9 +46,9 @@ pub struct ExpertState {
 }
 
 /// An engine with its back end's type erased.
-pub trait Runner: Executor + KvCache + HostMemory + Monitor + Send {}
+pub trait Runner: Executor + Encode + KvCache + HostMemory + Monitor + Send {}
 
-impl<T: Executor + KvCache + HostMemory + Monitor + Send> Runner for T {}
+impl<T: Executor + Encode + KvCache + HostMemory + Monitor + Send> Runner for T {}
 
 /// Runs steps. A step is one forward pass over a batch, and advances a layer at a time.
 pub trait Executor {
@@ -53,7 +61,7 @@ pub trait Executor {
     /// A sequence whose last step was left unfinished must be truncated first.
     ///
     /// An unfinished step of other sequences is paused. A shared plan has memory for two such.
-    fn begin(&mut self, phase: Phase, spans: &[InputSpan]) -> Result<()>;
+    fn begin(&mut self, phase: Phase, spans: &[InputSpan], images: &[ImageRows]) -> Result<()>;
 
     /// Returns to the unfinished step that a sequence is in.
     fn resume(&mut self, sequence: usize) -> Result<()>;
@@ -81,10 +89,26 @@ pub trait Executor {
 
     /// Runs a whole step.
     fn step(&mut self, phase: Phase, spans: &[InputSpan]) -> Result<()> {
-        self.begin(phase, spans)?;
+        self.begin(phase, spans, &[])?;
         while self.advance()? {}
         Ok(())
     }
+}
+
+/// Begins and ends the steps of an [encoder](siskin_model::Encoder), which [advance](Executor::advance)
+/// like any others. They have up to [`Plan::chunk`] rows, and no input exceeds the context.
+pub trait Encode {
+    fn begin_texts(&mut self, texts: &[Vec<u32>]) -> Result<()>;
+
+    /// Starts on one tile of an image. `pixels` writes the values of a patch.
+    fn begin_patches(
+        &mut self,
+        patches: &[Coordinates],
+        pixels: &dyn Fn(Coordinates, &mut [f32]),
+    ) -> Result<()>;
+
+    /// Copies out the result of the finished step.
+    fn read_encoding(&mut self, rows: &mut [f32]) -> Result<()>;
 }
 
 /// Truncates, snapshots and restores the sequences' caches.

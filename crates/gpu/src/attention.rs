@@ -8,10 +8,22 @@ use siskin_model::Attention;
 use crate::Kernel;
 use crate::kv::TILE;
 use crate::matmul::{Inputs, Matmul};
-use crate::mixer::{MixerInput, pair_distance};
+use crate::mixer::MixerInput;
 use crate::params::{AttentionParams, AttentionRow, CombineParams, Offset, RopeParams};
 use crate::recorder::Recorder;
 use crate::scratch::{MAX_SPLITS, STRIP};
+
+/// Some rows of a batch, and where the scratch has them.
+struct Strip {
+    rows: Range<usize>,
+    spans: Vec<Span>,
+    /// Of its [`AttentionRow`]s.
+    table: Offset,
+    queries: Offset,
+    keys: Offset,
+    values: Offset,
+    output: Offset,
+}
 
 impl MixerInput<'_> {
     pub fn attention(&self, attention: &Attention, recorder: &mut Recorder, ubatch: Range<usize>) {
@@ -24,32 +36,37 @@ impl MixerInput<'_> {
         let matmuls = attention.projections().zip([queries, keys, values]);
         recorder.matmul(self.input, matmuls.map(|(matrix, output)| project(matrix, output)));
 
-        for strip in recorder.ubatches(ubatch.len(), 0, STRIP) {
-            let [queries, keys, values, output] = [
-                queries + strip.start * attention.query.rows,
-                keys + strip.start * attention.shape.kv_width(),
-                values + strip.start * attention.shape.kv_width(),
-                recorder.scratch.intermediate + strip.start * attention.shape.query_width(),
-            ];
-            let rows = ubatch.start + strip.start..ubatch.start + strip.end;
-            self.attend(attention, recorder, rows, [queries, keys, values], output);
+        let strips = |recorder: &Recorder, rows: Range<usize>| {
+            let cuts = recorder.ubatches(rows.len(), 0, STRIP);
+            Vec::from_iter(cuts.map(|cut| rows.start + cut.start..rows.start + cut.end))
+        };
+        for stage in self.batch.stages(ubatch.clone(), |rows| strips(recorder, rows)) {
+            let strips = Vec::from_iter(strips(recorder, stage).into_iter().map(|rows| {
+                let (skipped, shape) = (rows.start - ubatch.start, attention.shape);
+                let spans = self.batch.runs(rows.clone(), |_| rows.len());
+                let table =
+                    Vec::from_iter(spans.iter().flat_map(|span| self.rows(attention, span)));
+                Strip {
+                    table: recorder.table(&table),
+                    queries: queries + skipped * attention.query.rows,
+                    keys: keys + skipped * shape.kv_width(),
+                    values: values + skipped * shape.kv_width(),
+                    output: recorder.scratch.intermediate + skipped * shape.query_width(),
+                    rows,
+                    spans,
+                }
+            }));
+            strips.iter().for_each(|strip| self.store(attention, recorder, strip));
+            strips.into_iter().for_each(|strip| self.attend(attention, recorder, strip));
         }
     }
 
-    fn attend(
-        &self,
-        attention: &Attention,
-        recorder: &mut Recorder,
-        strip: Range<usize>,
-        [queries, keys, values]: [Offset; 3],
-        output: Offset,
-    ) {
-        let Self { spec, cache, batch, kv, .. } = *self;
+    /// Norms and rotates a strip's heads, and writes its keys and values to the cache.
+    fn store(&self, attention: &Attention, recorder: &mut Recorder, strip: &Strip) {
+        let Self { spec, cache, kv, .. } = *self;
+        let Strip { rows: ref strip, table: rows, queries, keys, values, .. } = *strip;
         let (heads, rope) = (attention.shape, &spec.ropes[attention.rope]);
-        let spans = batch.runs(strip.clone(), |_| strip.len());
-        let rows = Vec::from_iter(spans.iter().flat_map(|span| self.rows(attention, span)));
-        let (rows, ring_tiles, cache) =
-            (recorder.table(&rows), kv.ring_tiles(cache), Some(kv.buffer(cache)));
+        let (ring_tiles, cache) = (kv.ring_tiles(cache), Some(kv.buffer(cache)));
         let params = RopeParams {
             queries,
             keys,
@@ -60,14 +77,20 @@ impl MixerInput<'_> {
             epsilon: spec.epsilon,
             rotations: recorder.scratch.rotations[attention.rope] + strip.start * rope.pairs() * 2,
             pairs: rope.pairs() as u32,
-            distance: pair_distance(rope),
+            distance: rope.distance() as u32,
             rows,
             ring_tiles: ring_tiles as u32,
         };
         let stored = attention.key.map_or(0, |_| 2 * heads.kv_heads);
         let extent = [heads.query_heads + stored, strip.len(), 1];
         recorder.dispatch(Kernel::Rope(heads, params), cache, extent);
+    }
 
+    fn attend(&self, attention: &Attention, recorder: &mut Recorder, strip: Strip) {
+        let Self { cache, batch, kv, .. } = *self;
+        let Strip { rows: strip, spans, table: rows, queries, output, .. } = strip;
+        let (heads, ring_tiles, cache) =
+            (attention.shape, kv.ring_tiles(cache), Some(kv.buffer(cache)));
         // A prefill has a dispatch for each sequence. Decode takes any sequences together, and
         // always asks for as many splits, so that its dispatches recur from token to token.
         let (groups, max_splits) = match batch.phase {

@@ -89,6 +89,10 @@ impl Footprint for Gpu {
         self.device.properties().driver_bytes + (staging + readback) as u64
     }
 
+    fn driver_bytes(&self) -> u64 {
+        self.device.properties().driver_bytes
+    }
+
     fn slack_bytes(&self) -> u64 {
         // A layer may have a buffer for its experts, and a few more hold all else.
         (self.spec.layers.len() as u64 + 8) * ALLOCATION_BYTES

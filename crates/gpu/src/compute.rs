@@ -9,7 +9,7 @@ use siskin_engine::{
     Result,
 };
 use siskin_model::graph::Value;
-use siskin_model::{CacheLayout, Graph, Merge, Mixer, Spec, VocabSlice};
+use siskin_model::{CacheLayout, Graph, Merge, Mixer, MixerCommon, Spec, VocabSlice};
 
 use crate::buffer::Region;
 use crate::feed_forward::{Layer, Prediction};
@@ -89,7 +89,8 @@ impl GpuCompute {
         let normed = recorder.normed(spec, common.norm, rows);
         let has_delta = mixer.delta().is_some();
         let row_work = mixer_row_work(mixer, batch.last_position(), batch.phase);
-        for ubatch in recorder.mixer_ubatches(batch, has_delta, row_work, recorder.scratch.ubatch) {
+        let mut even = recorder.mixer_ubatches(batch, has_delta, row_work, recorder.scratch.ubatch);
+        for ubatch in batch.ubatches(even.next().map_or(rows, |first| first.len())) {
             recorder.begin_work(row_work * ubatch.len() as u64, &[slot])?;
             let skipped = ubatch.start * batch.hidden_size;
             let input = OperandParams { start: normed.start + skipped, ..normed };
@@ -103,7 +104,8 @@ impl GpuCompute {
             input.output(common.output, recorder, ubatch.len(), output);
         }
         let branch = Branch { start: recorder.scratch.branch, norm: common.output_norm };
-        let merge = Merge { branch_scale: common.branch_scale, ..Merge::SUM };
+        let MixerCommon { branch_scale, replaces, .. } = common;
+        let merge = Merge { branch_scale, replaces, ..Merge::SUM };
         recorder.add_residual(spec, [branch, Branch::NONE], Offset::NONE, &merge, rows);
         recorder.end_call(&[slot])
     }
@@ -181,7 +183,9 @@ impl Compute for GpuCompute {
         self.tentative.commit(recorder, &self.gpu.spec, &self.kv);
         *rows = batch.rows();
         for (&offset, rotations) in recorder.scratch.rotations.iter().zip(&batch.rotations) {
-            recorder.write(offset, rotations.as_flattened());
+            if !rotations.is_empty() {
+                recorder.write(offset, rotations.as_flattened());
+            }
         }
         Ok(())
     }

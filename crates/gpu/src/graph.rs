@@ -9,7 +9,7 @@ use siskin_model::{CacheLayout, Graph, Spec};
 
 use crate::kv::KvPool;
 use crate::matmul::{Inputs, Matmul};
-use crate::mixer::{MixerInput, pair_distance};
+use crate::mixer::MixerInput;
 use crate::params::*;
 use crate::recorder::Recorder;
 use crate::scratch::STRIP;
@@ -116,7 +116,7 @@ impl<'a> Ubatch<'a> {
                     groups: heads.groups as u32,
                     rotations: self.recorder.scratch.rotations[rope] + self.rows.start * pairs * 2,
                     pairs: pairs as u32,
-                    distance: pair_distance(&spec.ropes[rope]),
+                    distance: spec.ropes[rope].distance() as u32,
                 };
                 (Kernel::Rotate(params), heads.groups * pairs)
             }

@@ -1,7 +1,7 @@
 //! What attention and the delta net both work from, and end with.
 
 use siskin_engine::Batch;
-use siskin_model::{Matrix, Pairing, Rope, Spec};
+use siskin_model::{Matrix, Spec};
 
 use crate::kv::KvPool;
 use crate::matmul::{Inputs, Matmul};
@@ -26,9 +26,4 @@ impl MixerInput<'_> {
         let mixed = recorder.plain(recorder.scratch.intermediate, matrix.columns, rows);
         recorder.matmul(mixed, [Matmul::new(matrix, self.slot, Inputs::Range(0..rows), output)]);
     }
-}
-
-/// From the first lane of a pair to its second.
-pub fn pair_distance(rope: &Rope) -> u32 {
-    if rope.pairing == Pairing::Neighbours { 1 } else { rope.lanes as u32 / 2 }
 }

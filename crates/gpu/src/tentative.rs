@@ -41,7 +41,7 @@ impl TentativeRuns {
     pub fn commit(&mut self, recorder: &mut Recorder, spec: &Spec, kv: &KvPool) {
         for Run { layer, batch_rows, span } in self.0.drain(..) {
             let mixer = &spec.layers[layer].mixer;
-            let (_, cache) = (mixer.caches().zip(spec.caches_of(layer)))
+            let (_, cache) = (mixer.caches(spec.longest_block).zip(spec.caches_of(layer)))
                 .find(|(layout, _)| matches!(layout, CacheLayout::Recurrent { .. }))
                 .expect("a delta net has a state");
             let delta = mixer.delta().expect("only a delta net has tentative rows");

@@ -11,8 +11,9 @@ use crate::{Attention, Delta, Heads, KvSource, Mixer, Spec};
 /// snapshot; a back end may arrange them otherwise.
 #[derive(Clone, Copy, Debug)]
 pub enum CacheLayout {
-    /// An entry for each position: every head's key and then its value, in f16.
-    Kv { heads: Heads, window: Option<usize> },
+    /// An entry for each position: every head's key and then its value, in f16. A ring has room for
+    /// a [block](Spec::longest_block) of `ahead` positions beyond its window.
+    Kv { heads: Heads, window: Option<usize>, ahead: usize },
     /// One entry of f32 values, which stands for the latest position and which each token replaces.
     Recurrent { floats: usize },
     /// A graph's entries, in f16. Each belongs to the last of `period` positions. A cache with a
@@ -65,12 +66,12 @@ impl Delta {
 }
 
 impl Mixer {
-    pub fn caches(&self) -> impl Iterator<Item = CacheLayout> {
+    pub fn caches(&self, ahead: usize) -> impl Iterator<Item = CacheLayout> {
         let (own, of_graph) = match self {
             Self::Attention(it) => {
                 // A later layer takes a whole step at a time, by when a ring would have moved on.
                 let window = it.window.filter(|_| it.kv != KvSource::Lent);
-                let layout = CacheLayout::Kv { heads: it.shape, window };
+                let layout = CacheLayout::Kv { heads: it.shape, window, ahead };
                 ((!matches!(it.kv, KvSource::Borrowed(_))).then_some(layout), &[][..])
             }
             Self::Delta(it) => (Some(it.cache_layout()), &[][..]),
@@ -86,14 +87,14 @@ impl Spec {
     pub fn caches(&self) -> impl Iterator<Item = CacheLayout> {
         let of_drafter = self.drafter.iter().flat_map(|drafter| &drafter.record.caches);
         let layers = self.layers[..self.depth()].iter();
-        layers.flat_map(|layer| layer.mixer.caches()).chain(of_drafter.copied())
+        layers.flat_map(|layer| layer.mixer.caches(self.longest_block)).chain(of_drafter.copied())
     }
 
     /// How many of those each layer of the model has, and then the drafter.
     pub fn cache_counts(&self) -> impl Iterator<Item = usize> {
         let of_drafter = self.drafter.as_ref().map_or(0, |drafter| drafter.record.caches.len());
         let layers = self.layers[..self.depth()].iter();
-        layers.map(|layer| layer.mixer.caches().count()).chain([of_drafter])
+        layers.map(|layer| layer.mixer.caches(0).count()).chain([of_drafter])
     }
 
     /// The caches that a layer reads.

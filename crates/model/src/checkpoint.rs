@@ -2,7 +2,8 @@ use std::collections::BTreeMap;
 
 use crate::gguf::Split;
 use crate::{
-    Config, DType, Error, Folder, Result, Tensor, families, foreign, gguf, safetensors, shards,
+    Config, DType, Embedder, Error, Folder, Result, Tensor, families, foreign, gguf, safetensors,
+    shards,
 };
 
 /// In all the files of a model. Qwen3.5 397B in FP8 has some 190,000.
@@ -18,6 +19,8 @@ pub struct Checkpoint {
     pub vocabulary: Option<gguf::Vocabulary>,
     /// The length of the GGUF header that holds the config, or 0.
     pub header_bytes: u64,
+    /// What sentence-transformers' files say, if the folder has them.
+    pub embedder: Option<Embedder>,
 }
 
 impl Checkpoint {
@@ -110,7 +113,14 @@ impl Checkpoint {
         if let Some(name) = gguf {
             let gguf::Header { config, vocabulary, tensors, length } = gguf::read(folder, name)?;
             let (files, vocabulary) = (vec![name.into()], Some(vocabulary));
-            return Ok(Self { config, files, tensors, vocabulary, header_bytes: length });
+            return Ok(Self {
+                config,
+                files,
+                tensors,
+                vocabulary,
+                header_bytes: length,
+                embedder: None,
+            });
         }
         if !folder.contains("config.json")? {
             foreign::check_layout(folder)?;
@@ -119,7 +129,8 @@ impl Checkpoint {
         }
         let config = Config::read(folder, "config.json")?;
         let (files, tensors) = Default::default();
-        Ok(Self { config, files, tensors, vocabulary: None, header_bytes: 0 })
+        let embedder = Embedder::read(folder)?;
+        Ok(Self { config, files, tensors, vocabulary: None, header_bytes: 0, embedder })
     }
 
     pub fn is_gguf(&self) -> bool {

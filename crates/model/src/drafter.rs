@@ -58,7 +58,8 @@ impl Spec {
 
     /// The units that a pass uses from a layer on, in order, but for its routers and its head.
     pub fn units_from(&self, pass: &Pass, layer: usize) -> impl Iterator<Item = UnitId> + use<'_> {
-        let epilogue = pass.epilogue.and_then(|graph| graph.unit);
+        let epilogue = pass.epilogue.or(self.encoder.as_ref().map(|it| &it.epilogue));
+        let epilogue = epilogue.and_then(|graph| graph.unit);
         self.layers[layer..pass.layers.end].iter().flat_map(Layer::units).chain(epilogue)
     }
 }

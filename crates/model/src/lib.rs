@@ -10,6 +10,8 @@ mod cache;
 mod checkpoint;
 mod config;
 mod drafter;
+mod embedder;
+mod encoder;
 mod encoding;
 mod error;
 mod families;
@@ -31,15 +33,20 @@ mod table;
 mod tensor;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod vision;
 
 pub use adjustment::Adjustment;
 pub use cache::CacheLayout;
 pub use checkpoint::Checkpoint;
 pub use config::Config;
 pub use drafter::{Drafter, Pass};
+pub use embedder::{EMBEDDER_FILES, Embedder, Pooled};
+pub use encoder::{Encoder, Positions};
 pub use encoding::decode_text;
 pub use error::{Error, Result};
-pub use families::{add_drafter, describe, holds_drafter};
+pub use families::{
+    add_drafter, describe, describe_vision, holds_drafter, holds_vision, sees_images,
+};
 pub use folder::{Folder, LocalFolder, stays_inside};
 pub use format::{
     AFFINE_GROUP, FP8_BLOCK, Float, Format, Fp8Scales, GRID_BYTES, Ggml, Grid, IQ4_VALUES,
@@ -51,3 +58,4 @@ pub use storage::{Integers, Role, Storage, Usage, Vector};
 pub use strings::Strings;
 pub use table::{Ngrams, Table};
 pub use tensor::{DType, Extent, Tensor};
+pub use vision::{IMAGE_TOKENS, Patches, Style, Tiling, Vision};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::graph::{Op, Value};
-use crate::{Adjustment, Drafter, Float, Format, Graph, Table};
+use crate::{Adjustment, Drafter, Embedder, Encoder, Float, Format, Graph, Table};
 
 /// A small tensor, such as a norm's weights, that is always in memory as f32.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,6 +64,15 @@ pub struct Spec {
     pub layers: Vec<Layer>,
     pub head: Head,
     pub drafter: Option<Drafter>,
+    /// In place of a head, for a model that turns a whole input into rows.
+    pub encoder: Option<Encoder>,
+    /// How those rows become a text's vector.
+    pub embedder: Option<Embedder>,
+    /// The token that holds the place of an image's row, once the model is to take images.
+    pub image_token: Option<u32>,
+    /// The most rows in a *block*, all of which are stored before any attends: an encoder's input, or
+    /// an image that is attended to both ways. A block never spans two steps.
+    pub longest_block: usize,
     /// Tokens that end an answer, whatever the model's files say.
     pub stop_markers: &'static [&'static str],
     /// Whether a raw prompt needs the start token, whatever the model's files say.
@@ -142,6 +151,7 @@ pub struct MixerCommon {
     pub output: Matrix,
     pub output_norm: Option<VectorId>,
     pub branch_scale: f32,
+    pub replaces: bool,
 }
 
 impl Mixer {
@@ -156,11 +166,17 @@ impl Mixer {
     /// A graph has none of it.
     pub fn common(&self) -> Option<MixerCommon> {
         match *self {
-            Self::Attention(Attention { norm, output, output_norm, branch_scale, .. }) => {
-                Some(MixerCommon { norm: Some(norm), output, output_norm, branch_scale })
-            }
+            Self::Attention(Attention {
+                norm,
+                output,
+                output_norm,
+                branch_scale,
+                replaces,
+                ..
+            }) => Some(MixerCommon { norm, output, output_norm, branch_scale, replaces }),
             Self::Delta(Delta { norm, output, .. }) => {
-                Some(MixerCommon { norm, output, output_norm: None, branch_scale: 1.0 })
+                let (output_norm, branch_scale, replaces) = (None, 1.0, false);
+                Some(MixerCommon { norm, output, output_norm, branch_scale, replaces })
             }
             Self::Graph(_) => None,
         }
@@ -195,10 +211,10 @@ impl Mixer {
 #[derive(Clone, Debug)]
 pub struct Attention {
     pub unit: UnitId,
-    pub norm: VectorId,
+    pub norm: Option<VectorId>,
     pub query: Matrix,
     pub kv: KvSource,
-    /// A layer that borrows has none.
+    /// With it, a layer that borrows overwrites what it borrows.
     pub key: Option<Matrix>,
     /// Without it, values start from the key projection.
     pub value: Option<Matrix>,
@@ -213,10 +229,14 @@ pub struct Attention {
     pub score_scale: f32,
     /// A position sees this many, itself included.
     pub window: Option<usize>,
+    /// Whether a row also sees the later ones of its [block](Spec::longest_block).
+    pub two_way: bool,
     /// For each query head, a score that joins the softmax and brings no value.
     pub sinks: Option<VectorId>,
     pub output_norm: Option<VectorId>,
     pub branch_scale: f32,
+    /// As [`Merge::replaces`].
+    pub replaces: bool,
 }
 
 /// Whose keys and values a layer attends to.
@@ -230,6 +250,31 @@ pub enum KvSource {
 }
 
 impl Attention {
+    /// Plain causal attention with the first rope, which has no keys or values yet.
+    pub fn new(unit: UnitId, shape: Heads, query: Matrix, output: Matrix) -> Self {
+        Self {
+            unit,
+            norm: None,
+            query,
+            kv: KvSource::Own,
+            key: None,
+            value: None,
+            output,
+            shape,
+            query_norm: None,
+            key_norm: None,
+            value_norm: false,
+            rope: 0,
+            score_scale: (shape.size as f32).sqrt().recip(),
+            window: None,
+            two_way: false,
+            sinks: None,
+            output_norm: None,
+            branch_scale: 1.0,
+            replaces: false,
+        }
+    }
+
     /// The matrices that take the normed residual.
     pub fn projections(&self) -> impl Iterator<Item = Matrix> + use<> {
         [self.query].into_iter().chain(self.key).chain(self.value)
@@ -369,6 +414,8 @@ pub struct Rope {
     pub pairing: Pairing,
     /// A row is turned as if its position were this much earlier.
     pub lag: usize,
+    /// For each pair, which of a row's [`Coordinates`] it takes. Without any, all take the first.
+    pub axes: Vec<usize>,
 }
 
 impl Rope {
@@ -383,6 +430,7 @@ impl Rope {
             magnitude: 1.0,
             pairing: Pairing::Halves,
             lag: 0,
+            axes: Vec::new(),
         }
     }
 
@@ -395,12 +443,26 @@ impl Rope {
     pub fn pairs(&self) -> usize {
         self.frequencies.len()
     }
+
+    /// From the first lane of a pair to its second.
+    pub fn distance(&self) -> usize {
+        match self.pairing {
+            Pairing::Halves => (self.lanes / 2).max(1),
+            Pairing::Quarters => self.lanes / 4,
+            Pairing::Neighbours => 1,
+        }
+    }
 }
+
+/// Where a row is in the text, and in an image's rows and columns. In text all three are the same.
+pub type Coordinates = [usize; 3];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pairing {
     /// Lane `i` with lane `i + lanes / 2`.
     Halves,
+    /// The same within each half.
+    Quarters,
     /// Lane `2i` with lane `2i + 1`.
     Neighbours,
 }
@@ -525,6 +587,34 @@ impl Merge {
 }
 
 impl Spec {
+    /// With no layer, no rope and none of a family's habits.
+    pub fn new(family: &'static str, hidden_size: usize, max_context: usize, epsilon: f32) -> Self {
+        Self {
+            family,
+            hidden_size,
+            vocabulary: 0,
+            max_context,
+            epsilon,
+            embedding: Vec::new(),
+            embedding_scale: 1.0,
+            table: None,
+            carried: Vec::new(),
+            prologue: None,
+            ropes: Vec::new(),
+            layers: Vec::new(),
+            head: Head { norm: None, slices: Vec::new(), scale: 1.0, softcap: None },
+            drafter: None,
+            encoder: None,
+            embedder: None,
+            image_token: None,
+            longest_block: 0,
+            stop_markers: &[],
+            needs_start_token: false,
+            reasoning: Reasoning::None,
+            adjustments: Vec::new(),
+        }
+    }
+
     /// The experts of a layer that has some.
     pub fn experts(&self, layer: usize) -> &Experts {
         self.layers[layer].experts.as_ref().expect("the layer has experts")
@@ -577,7 +667,8 @@ impl Spec {
 
     pub fn graphs(&self) -> impl Iterator<Item = &Graph> {
         let of_drafter = self.drafter.iter().flat_map(|it| it.prologue.iter().chain([&it.record]));
-        self.prologue.iter().chain(of_drafter).chain(self.layers.iter().flat_map(|layer| {
+        let ends = self.prologue.iter().chain(self.encoder.as_ref().map(|it| &it.epilogue));
+        ends.chain(of_drafter).chain(self.layers.iter().flat_map(|layer| {
             let mixer = if let Mixer::Graph(graph) = &layer.mixer { Some(graph) } else { None };
             mixer.into_iter().chain(&layer.epilogue)
         }))

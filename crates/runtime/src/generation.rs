@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use siskin_engine::{Reservation, Shortage, Shortlist};
+use siskin_engine::{Reservation, Shortage, Shortlist, is_image};
+use siskin_image::Image;
 use siskin_text::{Chat, Constraint, Message, Output, Reply, Text};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
@@ -30,6 +31,8 @@ pub struct Generation {
     text: Arc<Text>,
     context: usize,
     request: Request,
+    /// In the prompt's order.
+    pub(crate) images: Vec<Image>,
     sampler: Sampler,
     constraint: Option<Constraint>,
     reply: Reply,
@@ -71,6 +74,7 @@ impl Generation {
             echo: request.echoes.then(|| Echo::new(&preparer.text, &request.prompt, prompt)),
             token: None,
             request,
+            images: Vec::new(),
             constraint,
             reply,
             logprobs: Logprobs::default(),
@@ -113,11 +117,11 @@ impl Generation {
         self.forced_tokens = tokens.into();
     }
 
-    /// The size of its request, with the answer so far.
     pub(crate) fn max_tokens(&self) -> usize {
         self.request.max_tokens.unwrap_or(usize::MAX)
     }
 
+    /// The size of its request, with the answer so far.
     pub fn size(&self) -> InputSize {
         let request = self.memory.as_ref().map(|memory| memory.size).unwrap_or_default();
         InputSize { text: request.text + self.answer.len() as u64, ..request }
@@ -151,8 +155,10 @@ impl Generation {
 
     /// Sends the summary as the last event, and returns it.
     pub fn end(mut self, ending: Ending) -> Summary {
-        if let Ending::Failed(error) = ending {
-            self.summary.finish = Finish::Failed(error);
+        match ending {
+            Ending::Failed(error) => self.summary.finish = Finish::Failed(error),
+            Ending::OutOfMemory(shortage) => self.summary.finish = Finish::OutOfMemory(shortage),
+            Ending::Done | Ending::Abandoned => {}
         }
         if let Some(observer) = self.observer {
             observer(&self.summary);
@@ -184,7 +190,8 @@ impl Generation {
             self.send(token);
         }
         if self.request.returns_tokens {
-            self.summary.tokens = tokens.iter().copied().chain(self.token).collect();
+            let text = tokens.iter().copied().filter(|&token| !is_image(token));
+            self.summary.tokens = text.chain(self.token).collect();
         }
         self.summary.finish = match (finish, self.reply.stop()) {
             (_, Some(stop)) => Finish::StopString(stop.into()),
@@ -351,6 +358,10 @@ impl Task for Generation {
 
     fn is_private(&self) -> bool {
         self.request.is_private
+    }
+
+    fn images(&self) -> &[Image] {
+        &self.images
     }
 
     fn ends_message(&self, token: u32) -> bool {

@@ -14,6 +14,9 @@ mod scheduler;
 mod serving;
 mod speculation;
 mod truncation;
+mod vision;
+
+use siskin_image::MAX_IMAGES;
 
 pub use events::{Alternative, Event, Events, Finish, Logprob, Summary};
 pub use generation::Generation;
@@ -24,13 +27,14 @@ pub use prefix_cache::{
 pub use prepare::{Preparer, Reserve};
 pub use request::{Prompt, Request, SamplingParams, ToolChoice};
 pub use sampler::{Sampler, SamplerSettings, log_sum_exp, most_likely};
-pub use scheduler::{Ending, MemoryPressure, Reuse, Scheduler, SchedulerStats, Task};
+pub use scheduler::{EmbeddingJob, Ending, MemoryPressure, Reuse, Scheduler, SchedulerStats, Task};
 pub use serving::{
     ActivityReport, Job, Lease, LoadedModel, Registry, Served, Totals, Unavailable, WORKING_BYTES,
     Worker,
 };
 pub use speculation::{Draft, Drafter, PromptLookup, SimulatedDrafter, Speculator};
 pub use truncation::Truncation;
+pub use vision::{ImageEncoder, Sight, Tower};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -51,4 +55,16 @@ pub enum Error {
     Memory(#[from] siskin_engine::Shortage),
     #[error("the prompt is empty. Give some text.")]
     Empty,
+    #[error("{}", match .0 {
+        Sight::Blind => "this model cannot see images. Leave them out, or use one that can, such as gemma4.",
+        Sight::NotInstalled => "this model's image encoder is not installed.",
+        Sight::NotLoaded | Sight::Loaded => "this model was loaded without its image encoder.",
+    })]
+    Sight(Sight),
+    #[error("there are {0} images, and a request may have {MAX_IMAGES}. Leave some out.")]
+    TooManyImages(usize),
+    #[error("this model makes no embeddings. Use an embedding model, such as nomic-embed-text.")]
+    NoEmbedder,
+    #[error("this model only makes embeddings, and cannot answer. Use a language model.")]
+    OnlyEmbeds,
 }

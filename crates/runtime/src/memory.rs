@@ -20,7 +20,7 @@ const BASE_BYTES: u64 = 256 << 10;
 /// Merging takes this much for each byte of a word, and a whole text may be one word.
 const MERGE_BYTES: u64 = 32;
 /// Only a text that could fit in the context is tokenized whole, and tokens are no longer than this.
-const TOKEN_TEXT_BYTES: u64 = 128;
+pub(crate) const TOKEN_TEXT_BYTES: u64 = 128;
 /// An answer's text is kept by both ends, and a protocol may repeat it, escaped, four times.
 const OUTPUT_COPIES: u64 = 24;
 /// A token's id in the summary, as a JSON value, and in a response's text.

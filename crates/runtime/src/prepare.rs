@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use siskin_engine::Error::ContextFull;
 use siskin_engine::{Shortage, check_known};
+use siskin_image::{Image, MAX_IMAGES};
+use siskin_model::Vision;
 use siskin_text::{Chat, Constraint, Demand, Format, Grammars, Message, Reply, Text};
 
-use crate::{Error, Events, Generation, Prompt, Request, Result, ToolChoice};
+use crate::memory::TOKEN_TEXT_BYTES;
+use crate::{Error, Events, Generation, Prompt, Request, Result, Sight, ToolChoice, vision};
 
 /// Tokenizing takes many times a text's size, so a long one is first counted in parts of this size.
 const PART_BYTES: usize = 64 << 10;
@@ -18,12 +21,18 @@ pub struct Preparer {
     pub text: Arc<Text>,
     pub context: usize,
     pub vocabulary: usize,
+    pub sight: Sight,
+    /// Once it is [`Sight::Loaded`].
+    pub vision: Option<Arc<Vision>>,
+    /// The size of its vectors, if the model is for embeddings alone.
+    pub embedding_size: Option<usize>,
     grammars: Grammars,
 }
 
 impl Preparer {
     pub fn new(text: Arc<Text>, vocabulary: usize, context: usize) -> Self {
-        Self { grammars: Grammars::new(text.clone(), vocabulary), text, context, vocabulary }
+        let (grammars, sight) = (Grammars::new(text.clone(), vocabulary), Sight::Blind);
+        Self { grammars, text, context, vocabulary, sight, vision: None, embedding_size: None }
     }
 
     /// Returns the prompt's tokens, and the task to submit with them.
@@ -37,8 +46,12 @@ impl Preparer {
         mut request: Request,
         reserve: Reserve,
     ) -> Result<(Vec<u32>, Generation, Events)> {
+        if self.embedding_size.is_some() {
+            return Err(Error::OnlyEmbeds);
+        }
         self.complete_prompt(&mut request)?;
-        let tokens = self.after(&request.earlier_tokens, self.encode(request.prompt.clone())?)?;
+        let (tokens, images) = self.encode(request.prompt.clone())?;
+        let tokens = self.after(&request.earlier_tokens, tokens)?;
         check_known(tokens.iter().copied(), self.vocabulary)?;
         let biased = request.sampling.biases.iter().map(|bias| bias.0);
         check_known(biased, self.vocabulary).map_err(Error::Bias)?;
@@ -57,8 +70,69 @@ impl Preparer {
         };
         let reply = reply.indented_by(request.min_indent);
         let constraint = self.constraint(&request, &reply, reserve)?;
-        let (generation, events) = Generation::new(self, request, &tokens, reply, constraint);
+        let (mut generation, events) = Generation::new(self, request, &tokens, reply, constraint);
+        let tokens = self.with_images(tokens, &images)?;
+        generation.images = images;
         Ok((tokens, generation, events))
+    }
+
+    /// The tokens of one input of an embedding model. Only if it `truncates` is a long one cut.
+    pub fn prepare_embedding(&self, input: Prompt, truncates: bool) -> Result<Vec<u32>> {
+        self.embedding_size.ok_or(Error::NoEmbedder)?;
+        let ([before, after], tokenizer) = (&self.text.frame, &self.text.tokenizer);
+        let mut tokens = match input {
+            Prompt::Tokens(tokens) => tokens,
+            Prompt::Raw(text) => {
+                // No more of a text than this can matter, and a memory limit holds for no more.
+                let kept =
+                    if truncates { self.context * TOKEN_TEXT_BYTES as usize } else { text.len() };
+                let text = &text[..text.floor_char_boundary(kept)];
+                if !truncates {
+                    self.check_length(text)?;
+                }
+                tokenizer.encode_escaped(&tokenizer.escape(text))?
+            }
+            Prompt::Chat(_) | Prompt::Infill(_) => return Err(Error::OnlyEmbeds),
+        };
+        check_known(tokens.iter().copied(), self.vocabulary)?;
+        // A client's own tokens may have their frame already.
+        if tokens.len() >= before.len() + after.len()
+            && tokens.starts_with(before)
+            && tokens.ends_with(after)
+        {
+            tokens = tokens[before.len()..tokens.len() - after.len()].into();
+        }
+        if truncates {
+            tokens.truncate(self.context.saturating_sub(before.len() + after.len()));
+        }
+        self.fitting([&before[..], &tokens, after].concat())
+    }
+
+    /// A conversation's prompt, with placeholders for its images, and those in its order.
+    pub fn render(&self, chat: Chat) -> Result<(String, Vec<Image>)> {
+        let vision = match (&self.vision, chat.images().count()) {
+            (_, 0) => return Ok((self.text.render(chat)?, Vec::new())),
+            (None, _) => return Err(Error::Sight(self.sight)),
+            (_, count) if count > MAX_IMAGES => return Err(Error::TooManyImages(count)),
+            (Some(vision), _) => vision,
+        };
+        let spell = |image: &Image| vision.spelling(&vision.tiling(image.size()));
+        Ok(self.text.render_with_images(chat, &spell)?)
+    }
+
+    /// Puts the images' own tokens in place of the last placeholders. Any before those are a client's.
+    fn with_images(&self, mut tokens: Vec<u32>, images: &[Image]) -> Result<Vec<u32>> {
+        let Some(vision) = self.vision.as_ref().filter(|_| !images.is_empty()) else {
+            return Ok(tokens);
+        };
+        let placeholder = self.text.tokenizer.id(vision.placeholder());
+        let mut places = tokens.iter_mut().rev().filter(|token| Some(**token) == placeholder);
+        for own in
+            images.iter().rev().flat_map(|it| vision::tokens_of(vision, it).into_iter().rev())
+        {
+            *places.next().ok_or(Error::Sight(Sight::Blind))? = own;
+        }
+        Ok(tokens)
     }
 
     /// Tells the model of the format, and cuts the prompt to fit if that was asked for.
@@ -118,28 +192,30 @@ impl Preparer {
         let [first, second] = ["a", "b"].map(|next| {
             let mut chat = chat.clone();
             chat.messages.push(Message::new("user", next));
-            self.text.render(chat).ok()
+            self.render(chat).ok()
         });
-        let (first, second) = (first?, second?);
+        let ((first, images), (second, _)) = (first?, second?);
         let same = first.bytes().zip(second.bytes()).take_while(|(a, b)| a == b).count();
         let mut tokens = self.text.tokenizer.encode_escaped(first.get(..same)?).ok()?;
         tokens.truncate(tokens.iter().rposition(|&token| self.text.ends_message(token))? + 1);
-        Some(tokens).filter(|tokens| tokens.len() < self.context)
+        self.with_images(tokens, &images).ok().filter(|tokens| tokens.len() < self.context)
     }
 
     /// The number of a prompt's tokens, even if they would not fit.
     pub fn count(&self, prompt: Prompt) -> Result<usize> {
         match self.encode(prompt) {
             Err(Error::Engine(ContextFull { tokens, .. })) => Ok(tokens),
-            outcome => outcome.map(|tokens| tokens.len()),
+            outcome => outcome.map(|(tokens, _)| tokens.len()),
         }
     }
 
-    fn encode(&self, prompt: Prompt) -> Result<Vec<u32>> {
+    fn encode(&self, prompt: Prompt) -> Result<(Vec<u32>, Vec<Image>)> {
+        let mut images = Vec::new();
         let tokens = match prompt {
             Prompt::Chat(chat) if chat.messages.is_empty() => Vec::new(),
             Prompt::Chat(chat) => {
-                let text = self.text.render(chat)?;
+                let text;
+                (text, images) = self.render(chat)?;
                 self.check_length(&text)?;
                 self.text.tokenizer.encode_escaped(&text)?
             }
@@ -153,7 +229,7 @@ impl Preparer {
                 tokens
             }
         };
-        self.fitting(tokens)
+        Ok((self.fitting(tokens)?, images))
     }
 
     /// Puts a prompt's tokens after earlier ones, without a second start token.

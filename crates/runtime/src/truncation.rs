@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use siskin_text::Chat;
+use siskin_text::{Chat, Message};
 
 use crate::{Preparer, Prompt, Result};
 
@@ -97,7 +97,7 @@ impl Preparer {
         let within = |bytes: usize| {
             let mut chat = chat.clone();
             for message in &mut chat.messages[exchange.clone()] {
-                cut_middle(&mut message.content, bytes);
+                cut_middle(message, bytes);
             }
             chat
         };
@@ -123,11 +123,14 @@ impl Preparer {
 }
 
 /// Keeps about so many bytes, and most of them from the end, where an answer is continued.
-fn cut_middle(text: &mut String, bytes: usize) {
+fn cut_middle(Message { content: text, images, .. }: &mut Message, bytes: usize) {
     if text.len() > bytes + GAP.len() {
         let start = text.floor_char_boundary(bytes / 4);
         let end = text.ceil_char_boundary(text.len() - (bytes - bytes / 4));
         text.replace_range(start..end, GAP);
+        for (offset, _) in images.iter_mut().filter(|(offset, _)| *offset > start) {
+            *offset = start + GAP.len() + offset.saturating_sub(end);
+        }
     }
 }
 

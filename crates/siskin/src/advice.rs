@@ -5,7 +5,7 @@
 
 use siskin_engine::{DeviceError, Shortage, Tier};
 
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, Sight};
 
 /// An internal crate's error. A `From` for each would make their types public API.
 pub(crate) trait Internal {
@@ -110,7 +110,7 @@ impl Internal for siskin_engine::Error {
                 "Shorten the input or raise --context.",
                 "Shorten the input or raise `LoadOptions::context`.",
             ),
-            Self::UnknownToken { .. } => cause(ErrorKind::InvalidInput),
+            Self::UnknownToken { .. } | Self::Image(_) => cause(ErrorKind::InvalidInput),
             Self::NotFinite => cause(ErrorKind::Damaged),
         }
     }
@@ -193,7 +193,15 @@ impl Internal for siskin_runtime::Error {
         match self {
             Self::Text(error) | Self::Calls(error) => error.to_public(),
             Self::Engine(error) | Self::Bias(error) => error.to_public(),
-            Self::Empty => Error::new(ErrorKind::InvalidInput, self),
+            Self::Empty | Self::TooManyImages(_) => Error::new(ErrorKind::InvalidInput, self),
+            Self::NoEmbedder | Self::OnlyEmbeds => Error::new(ErrorKind::Unsupported, self),
+            Self::Sight(Sight::Blind) => Error::new(ErrorKind::Unsupported, self),
+            Self::Sight(Sight::NotInstalled) => Error::new(ErrorKind::NotFound, self).advise(
+                "Fetch it with `siskin pull NAME --vision`, or put its mmproj file beside a GGUF file.",
+                "Fetch it with `Store::pull_vision`, or put its mmproj file beside a GGUF file.",
+            ),
+            Self::Sight(_) => Error::new(ErrorKind::InvalidInput, self)
+                .advise("Use --vision.", "Set `LoadOptions::vision`."),
             Self::Memory(shortage) => {
                 shortage.to_public().prefixed("there is no memory for this request")
             }

@@ -52,6 +52,7 @@ impl ModelFiles {
         if !checkpoint.is_gguf() {
             names.extend(CONFIG_FILES);
             names.extend(siskin_text::FILES);
+            names.extend(siskin_model::EMBEDDER_FILES);
         }
         let paths = names.into_iter().map(|name| folder.join(name)).filter(|path| path.exists());
         let mut others = Vec::from_iter(install.iter().map(|folder| folder.join(MANIFEST)));
@@ -64,6 +65,17 @@ impl ModelFiles {
     fn with(install: Option<PathBuf>, paths: Vec<PathBuf>, others: Vec<PathBuf>) -> Self {
         let stamps = FileStamps::take(&[&paths[..], &others].concat()).into();
         Self { install, paths, others, stamps }
+    }
+
+    /// Watches these too, from now on.
+    pub fn watching(self, more: impl Iterator<Item = PathBuf>) -> Self {
+        let more = more.filter_map(|path| std::path::absolute(path).ok());
+        let more = Vec::from_iter(more.filter(|path| !self.paths.contains(path)));
+        // Files that have changed since they were read must still show it.
+        match more.is_empty() || self.check().is_err() {
+            true => self,
+            false => Self::with(self.install, self.paths, [self.others, more].concat()),
+        }
     }
 
     /// The same files, as they are now.

@@ -23,8 +23,8 @@
 //! # Ok::<(), siskin::Error>(())
 //! ```
 //!
-//! A model can also call [tools](GenerateOptions::tools), continue [tokens](Prompt::Tokens), and
-//! give [log-probabilities](GenerateOptions::logprobs).
+//! A model can also call [tools](GenerateOptions::tools), continue [tokens](Prompt::Tokens), give
+//! [log-probabilities](GenerateOptions::logprobs), see [images](LoadOptions::vision), or [embed](Model::embed) texts.
 //!
 //! Structs of options may gain fields, so make them with `default()` and then set what you need.
 //!
@@ -52,6 +52,7 @@ mod completion;
 mod devices;
 mod diagnosis;
 mod drafter;
+mod embed;
 mod error;
 mod files;
 mod generate;
@@ -70,6 +71,7 @@ mod settings;
 mod store;
 mod task;
 mod tools;
+mod vision;
 mod working;
 
 #[cfg(feature = "server")]
@@ -79,6 +81,7 @@ pub use catalog::{CatalogModel, Resources};
 pub use completion::{Completion, Event, Finish, Logprob};
 pub use devices::{Device, DeviceInfo, Devices};
 pub use diagnosis::{Diagnosis, GpuDiagnosis};
+pub use embed::EmbedOptions;
 pub use error::{Error, ErrorKind, Result};
 pub use generate::{GenerateOptions, Message, Prompt};
 pub use image::Image;
@@ -95,6 +98,8 @@ pub use serve::{
 pub use settings::{Origin, Setting, Settings};
 #[doc(inline)]
 pub use siskin_model::decode_text;
+#[doc(inline)]
+pub use siskin_runtime::Sight;
 pub use store::{
     Damage, FoundModel, InstalledModel, PartSource, PullOptions, PullProgress, PullStage, Quantize,
     Store,

@@ -8,6 +8,7 @@ use siskin_engine::{
 };
 use siskin_model::{Checkpoint, Folder, Integers, LocalFolder, Spec, Storage, describe};
 use siskin_pager::{Access, Checksums, Extent, Reader};
+use siskin_runtime::{ImageEncoder, Sight};
 use siskin_store::{Location, Preview};
 use siskin_text::Text;
 
@@ -15,6 +16,7 @@ use crate::advice::{Internal, budget_names, use_anyway};
 use crate::backends::{Checks, FoundGpu, MemoryKind, OpenDevice, cpu};
 use crate::drafter::Drafting;
 use crate::memory::Memory;
+use crate::vision::{PlannedTower, Seeing, sight_at};
 use crate::working::{IDLE_DRIVER_BYTES, Overhead, USED_DRIVER_BYTES, Working};
 use crate::{Device, Draft, Error, ErrorKind, Io, LoadOptions, Plan, Result, Routing, devices};
 
@@ -28,6 +30,8 @@ pub(crate) struct Described {
     storage: Storage,
     /// One that cannot be used is passed over, since no answer needs it.
     drafting: Result<Option<Drafting>>,
+    pub sight: Sight,
+    pub seeing: Option<Seeing>,
     pub text: Result<Text>,
     text_bytes: u64,
     checksums: Arc<Checksums>,
@@ -41,6 +45,7 @@ pub(crate) struct Planned {
     device: OpenDevice,
     plan: siskin_engine::Plan,
     drafting: Option<Drafting>,
+    tower: Option<PlannedTower>,
     pub summary: Plan,
 }
 
@@ -95,24 +100,44 @@ impl Planned {
 impl Described {
     pub fn at(location: &Location) -> Result<Self> {
         let (checkpoint, checksums) = location.read().map_err(Internal::public)?;
-        let find = |own: &_, spec: &_, storage: &_| Drafting::find(location, own, spec, storage);
-        let described = Self::new(&location.folder, checkpoint, checksums.bytes(), find)?;
+        let described = Self::new(&location.folder, checkpoint, checksums.bytes(), Some(location))?;
         Ok(Self { checksums: Arc::new(checksums), ..described })
+    }
+
+    /// The same with the image encoder, if the options ask for that.
+    pub fn for_options(location: &Location, options: &LoadOptions) -> Result<Self> {
+        let mut described = Self::at(location)?;
+        if !options.vision {
+            return Ok(described);
+        } else if described.sight != Sight::NotLoaded {
+            return Err(siskin_runtime::Error::Sight(described.sight).public());
+        }
+        let seeing = Seeing::find(location, &described.spec, options.image_tokens)?;
+        let text = described.text.as_ref().map_err(Clone::clone)?;
+        let token = text.tokenizer.marker(seeing.vision.placeholder());
+        let token = token.ok_or_else(|| siskin_runtime::Error::Sight(Sight::Blind).public())?;
+        let drafting = described.drafting.iter_mut().flatten().map(|it| &mut it.spec);
+        for spec in drafting.chain([&mut described.spec]) {
+            *spec = seeing.vision.adapt(spec, token).into();
+        }
+        Ok(Self { sight: Sight::Loaded, seeing: Some(seeing), ..described })
     }
 
     /// A model as it would be installed, which can be planned and not started.
     pub fn before_pull(preview: Preview) -> Result<Self> {
-        Self::new(&*preview.folder, preview.checkpoint, preview.checksum_bytes, |_, _, _| Ok(None))
+        Self::new(&*preview.folder, preview.checkpoint, preview.checksum_bytes, None)
     }
 
     fn new(
         folder: &dyn Folder,
         checkpoint: Checkpoint,
         checksum_bytes: u64,
-        find_drafter: impl Fn(&Checkpoint, &Spec, &Storage) -> Result<Option<Drafting>>,
+        location: Option<&Location>,
     ) -> Result<Self> {
         let (spec, storage) = describe(&checkpoint).map_err(Internal::public)?;
-        let drafting = find_drafter(&checkpoint, &spec, &storage);
+        let drafting =
+            location.map_or(Ok(None), |it| Drafting::find(it, &checkpoint, &spec, &storage));
+        let sight = sight_at(location, &spec, &checkpoint);
         let text = Text::load(folder, checkpoint, &spec).map_err(Internal::public);
         let text_bytes = text.as_ref().map_or(0, |text| text.tokenizer.heap_bytes() as u64);
         let (spec, checksums) = (Arc::new(spec), Arc::default());
@@ -120,6 +145,8 @@ impl Described {
             spec,
             storage,
             drafting,
+            sight,
+            seeing: None,
             text,
             text_bytes,
             checksums,
@@ -223,29 +250,37 @@ impl Described {
             working_bytes: working.bytes - siskin_engine::LEAST_WORKING_BYTES,
             wanted_working_bytes: working.wanted_bytes,
             text_bytes: self.text_bytes,
+            other_card_bytes: 0,
         };
-        let plan = siskin_engine::Plan::new(&self.spec, &self.storage, &*device.backend, request)
-            .map_err(Internal::public)?;
-        let summary = Plan::new(&self.spec, &plan, &device, options.routing);
-        let drafting = match &self.drafting {
-            Ok(Some(drafting)) if options.draft == Draft::Auto => drafting,
-            Err(error) if options.draft == Draft::Auto => {
-                let mut summary = summary;
-                summary.passed_over.push(format!("its drafter: {}", error.command_message()));
-                return Ok(Planned { summary, device, plan, drafting: None });
+        let backend = &*device.backend;
+        let plan = |request| siskin_engine::Plan::new(&self.spec, &self.storage, backend, request);
+        let has_room = |request| plan(request).is_ok_and(|plan| plan.is_resident(backend));
+        let (tower, request) = match &self.seeing {
+            Some(seeing) => seeing.plan(backend, request, has_room).map(|it| (Some(it.0), it.1))?,
+            None => (None, request),
+        };
+        let mut plan = plan(request).map_err(Internal::public)?;
+        let summarize =
+            |plan: &_, device: &_| Plan::new(&self.spec, plan, device, options.routing, self.sight);
+        let (mut summary, mut drafting) = (summarize(&plan, &device), None);
+        match &self.drafting {
+            Ok(Some(found)) if options.draft == Draft::Auto => {
+                summary.drafter = Some(false);
+                if let Some(with_drafter) = found.plan(backend, request, &plan) {
+                    (device.backend, plan) = with_drafter;
+                    summary = summary.with_drafter(summarize(&plan, &device));
+                    drafting = Some(found.clone());
+                }
             }
-            _ => return Ok(Planned { summary, device, plan, drafting: None }),
-        };
-        let Some((backend, plan)) = drafting.plan(&*device.backend, request, &plan) else {
-            let summary = Plan { drafter: Some(false), ..summary };
-            return Ok(Planned { summary, device, plan, drafting: None });
-        };
-        device.backend = backend;
-        let summary = summary.with_drafter(Plan::new(&self.spec, &plan, &device, options.routing));
-        Ok(Planned { summary, device, plan, drafting: Some(drafting.clone()) })
+            Err(error) if options.draft == Draft::Auto => {
+                summary.passed_over.push(format!("its drafter: {}", error.command_message()));
+            }
+            _ => {}
+        }
+        Ok(Planned { summary, device, plan, drafting, tower })
     }
 
-    pub fn needs(&self, Planned { device, plan, drafting, summary }: &Planned) -> Needs {
+    pub fn needs(&self, Planned { device, plan, drafting, summary, .. }: &Planned) -> Needs {
         let (spec, storage) = match drafting {
             Some(drafting) => (&drafting.spec, &*drafting.storage),
             None => (&self.spec, &self.storage),
@@ -289,9 +324,9 @@ impl Described {
         folder: &LocalFolder,
         planned: Planned,
         options: &LoadOptions,
-    ) -> Result<(Box<dyn Runner>, Plan)> {
+    ) -> Result<(Box<dyn Runner>, Option<ImageEncoder>, Plan)> {
         planned.check_memory()?;
-        let Planned { device, plan, drafting, summary } = planned;
+        let Planned { device, plan, drafting, tower, summary } = planned;
         let (spec, storage, checksums) = match &drafting {
             Some(Drafting { spec, storage, checksums }) => (
                 spec,
@@ -314,16 +349,20 @@ impl Described {
             checksums: checksums.clone(),
         };
         Self::check_vectors(folder, storage, checksums).map_err(Internal::public)?;
-        let runner = device.backend.load_engine(spec.clone(), storage, folder, plan, reading);
+        let runner =
+            device.backend.load_engine(spec.clone(), storage, folder, plan, reading.clone());
         let mut runner = runner.map_err(Internal::public)?;
         if on_gpu && options.device == Device::Auto {
-            try_out(&mut *runner).map_err(Internal::public)?;
+            try_out(&mut *runner, spec).map_err(Internal::public)?;
         }
-        Ok((runner, summary))
+        let reading = ReadOptions { access: Some(runner.access()), ..reading };
+        let encoder =
+            self.seeing.as_ref().zip(tower).map(|(it, tower)| it.start(folder, tower, reading));
+        Ok((runner, encoder.transpose().map_err(Internal::public)?, summary))
     }
 
     /// The pager checks what it reads, but the small vectors, of floats and of integers, are read without it.
-    fn check_vectors(
+    pub fn check_vectors(
         folder: &LocalFolder,
         storage: &Storage,
         checksums: Arc<Checksums>,
@@ -352,7 +391,12 @@ fn worthwhile(planned: Planned) -> Result<Planned> {
 }
 
 /// Runs a token in each phase, since a driver compiles a kernel only when it is first needed.
-fn try_out(runner: &mut dyn Runner) -> siskin_engine::Result<()> {
+fn try_out(runner: &mut dyn Runner, spec: &Spec) -> siskin_engine::Result<()> {
+    if spec.encoder.is_some() {
+        runner.begin_texts(&[vec![0]])?;
+        while runner.advance()? {}
+        return runner.read_encoding(&mut vec![0.0; spec.hidden_size]);
+    }
     for phase in [Phase::Prefill, Phase::Decode] {
         runner.step(phase, &[InputSpan { sequence: 0, tokens: &[0] }])?;
         runner.logits(&[0]).map_err(|error| match error {

@@ -51,7 +51,9 @@ impl<T: Task> Loaded<T> {
         let pressure = options.memory.is_none().then(memory::pressure);
         let location = Location::at(path).map_err(Internal::public)?;
         let files = ModelFiles::at(&location)?;
-        let mut described = Described::at(&location)?;
+        let mut described = Described::for_options(&location, options)?;
+        let files =
+            files.watching(described.seeing.iter().flat_map(|it| it.paths(&location.folder)));
         described.overhead = overhead;
         if let Some(source) = options.chat_template.clone() {
             described.text =
@@ -60,15 +62,26 @@ impl<T: Task> Loaded<T> {
         if let Ok(text) = &mut described.text {
             options.sampling.apply(&mut text.sampling);
         }
-        let (runner, plan) = described.on_device(options, Checks::Missing, |planned| {
-            admit(described.needs(&planned))?;
-            described.start(&location.folder, planned, options)
-        })?;
+        let (runner, image_encoder, plan) =
+            described.on_device(options, Checks::Missing, |planned| {
+                admit(described.needs(&planned))?;
+                described.start(&location.folder, planned, options)
+            })?;
         files.check()?;
         let (described, text) = described.for_planning();
         let vocabulary = described.spec.vocabulary;
-        let preparer = text.map(|text| Preparer::new(Arc::new(text), vocabulary, plan.context));
+        let mut preparer = text.map(|text| Preparer::new(Arc::new(text), vocabulary, plan.context));
+        if let Ok(preparer) = &mut preparer {
+            (preparer.sight, preparer.embedding_size) = (plan.vision, plan.embedding_size);
+            preparer.vision = image_encoder.as_ref().map(|it| it.vision.clone());
+        }
         let mut scheduler = Scheduler::new(runner);
+        if let Some(encoder) = image_encoder {
+            scheduler.set_image_encoder(encoder);
+        }
+        if let Some(embedder) = described.spec.embedder {
+            scheduler.set_embedder(embedder, described.spec.hidden_size);
+        }
         if let Some(pressure) = pressure {
             scheduler.set_pressure(pressure);
         }
@@ -137,7 +150,11 @@ impl Model {
         self.scheduler.runner_mut()
     }
 
+    /// Before steps that are run without a request.
     pub(crate) fn clear(&mut self) -> Result<()> {
+        if self.spec.embedder.is_some() {
+            return Err(siskin_runtime::Error::OnlyEmbeds.public());
+        }
         self.files.check()?;
         for sequence in 0..self.plan.parallel {
             self.runner().clear(sequence).map_err(Internal::public)?;

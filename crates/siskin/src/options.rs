@@ -96,6 +96,10 @@ pub struct LoadOptions {
     pub draft: Draft,
     /// Whether the cache may sway the choice of experts.
     pub routing: Routing,
+    /// Whether to load the model's image encoder too. A prompt with images needs that.
+    pub vision: bool,
+    /// The most tokens that an image takes, from 16 to 4,096. By default a few hundred.
+    pub image_tokens: Option<usize>,
     /// Plans for a server or a batch that runs up to this many requests at once. A
     /// `Server` and a `Batch` take 8 by default.
     pub parallel: Option<usize>,

@@ -2,8 +2,8 @@ use serde::Serialize;
 use siskin_engine::Breakdown;
 use siskin_model::Spec;
 
-use crate::Routing;
 use crate::backends::OpenDevice;
+use crate::{Routing, Sight};
 
 /// How a model would use its memory budget. It serializes as `siskin plan --json` prints it.
 #[derive(Clone, Debug, Serialize)]
@@ -41,6 +41,10 @@ pub struct Plan {
     pub expert_slots: usize,
     /// If the model has a drafter and may draft: whether that pays for its memory, and so is loaded.
     pub drafter: Option<bool>,
+    /// Whether the model takes images.
+    pub vision: Sight,
+    /// The size of its vectors, if it is an embedding model.
+    pub embedding_size: Option<usize>,
     /// The second budget, where a GPU has one.
     pub gpu: Option<GpuPlan>,
     /// Differs wherever the device's rounding might.
@@ -115,6 +119,7 @@ impl Plan {
         plan: &siskin_engine::Plan,
         opened: &OpenDevice,
         routing: Routing,
+        vision: Sight,
     ) -> Self {
         let suffix = if routing == Routing::Cached { ", with cached routing" } else { "" };
         let device = &*opened.backend;
@@ -140,6 +145,8 @@ impl Plan {
             experts: plan.expert_count,
             expert_slots: host.parts.expert_slots,
             drafter: None,
+            vision,
+            embedding_size: spec.embedder.map(|_| spec.hidden_size),
             gpu: plan.card(device).map(|card| GpuPlan {
                 budget_bytes: card.budget,
                 least_budget_bytes: card.least_budget,

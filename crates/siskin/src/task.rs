@@ -27,6 +27,10 @@ impl Task for ModelTask {
         matches!(self, Self::Generation(generation) if generation.is_abandoned())
     }
 
+    fn images(&self) -> &[siskin_text::Image] {
+        if let Self::Generation(generation) = self { generation.images() } else { &[] }
+    }
+
     fn ends_message(&self, token: u32) -> bool {
         matches!(self, Self::Generation(generation) if generation.ends_message(token))
     }

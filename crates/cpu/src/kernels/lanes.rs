@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 use siskin_model::Activation;
 use siskin_model::graph::{Connect, Function, Pool, Pooling, Sum, View};
 
-use super::rowwise::{exp, sigmoid};
+use super::rowwise::{exp, normal_cdf, sigmoid};
 use crate::simd::Isa;
 
 /// The lanes that are worked on at a time.
@@ -70,6 +70,7 @@ fn apply(function: Function, scale: f32, lanes: &mut [f32]) {
         Function::Sigmoid => all.for_each(|x| *x = sigmoid(*x)),
         Function::Silu => all.for_each(|x| *x *= sigmoid(*x)),
         Function::Gelu => all.for_each(|x| *x *= sigmoid(*x * (linear + cubic * *x * *x))),
+        Function::ExactGelu => all.for_each(|x| *x *= normal_cdf(*x)),
         Function::SigmoidOfRoot => all.for_each(|x| {
             let sign = if *x == 0.0 { 0.0 } else { x.signum() };
             *x = sigmoid(sign * x.abs().max(1e-6).sqrt());

@@ -6,6 +6,7 @@ use siskin_pager::HostSlot;
 
 use super::decoders::{self, Affine, Decoder};
 use super::float::{FloatMatmul, Fp8Matmul, TransposedMatmul};
+use super::float_gemm::FloatGemm;
 use super::gemm::gemm;
 use super::gemv::Gemv;
 use super::task::{Task, Weights};
@@ -34,12 +35,15 @@ impl<'a> Matmul<'a> {
 }
 
 impl Task<'_> {
-    fn run(&self, isa: Isa, phase: Phase) {
+    fn run(&self, &Machine { isa, phase, is_encoder, .. }: &Machine) {
         const F32: usize = Float::F32 as usize;
         const F16: usize = Float::F16 as usize;
         const BF16: usize = Float::BF16 as usize;
         let whole = isa.narrowed(|lanes| self.columns().is_multiple_of(lanes));
         match self.weights.matrix.format {
+            Format::Float(Float::F32) if is_encoder => whole.run(FloatGemm::<F32>(self)),
+            Format::Float(Float::F16) if is_encoder => whole.run(FloatGemm::<F16>(self)),
+            Format::Float(Float::BF16) if is_encoder => whole.run(FloatGemm::<BF16>(self)),
             Format::Float(Float::F32) => whole.run(FloatMatmul::<F32>(self)),
             Format::Float(Float::F16) => whole.run(FloatMatmul::<F16>(self)),
             Format::Float(Float::BF16) => whole.run(FloatMatmul::<BF16>(self)),
@@ -152,6 +156,6 @@ fn run<'a>(machine: &Machine, wholes: impl Iterator<Item = Task<'a>>) {
         let height = whole.weights.task_rows(machine.phase);
         let start = (task - first_task) * height;
         let rows = start..whole.rows.end.min(start + height);
-        Task { rows, ..whole.clone() }.run(machine.isa, machine.phase);
+        Task { rows, ..whole.clone() }.run(machine);
     });
 }

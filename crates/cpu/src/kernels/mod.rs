@@ -6,6 +6,7 @@
 pub mod attend;
 mod decoders;
 mod float;
+mod float_gemm;
 pub mod gather;
 mod gemm;
 mod gemv;

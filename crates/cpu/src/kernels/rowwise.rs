@@ -79,6 +79,18 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// The standard normal distribution's, within 1e-7 (Abramowitz and Stegun, 7.1.26).
+#[inline(always)]
+pub fn normal_cdf(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.231_641_9 * x.abs());
+    let mut series = 0.530_702_7;
+    for term in [-0.726_576, 0.710_706_9, -0.142_248_37, 0.127_414_8] {
+        series = series * t + term;
+    }
+    let tail = series * t * exp((-0.5 * x * x).max(-60.0));
+    if x < 0.0 { tail } else { 1.0 - tail }
+}
+
 /// Multiplies each value by a function of its gate.
 pub fn scale_by(isa: Isa, values: &mut [f32], gates: &[f32], function: impl Fn(f32) -> f32) {
     isa.vectorize(
@@ -126,15 +138,14 @@ pub fn softcap(isa: Isa, logits: &mut [f32], scale: f32, cap: Option<f32>) {
 
 /// Turns the first pairs of a head, each by its cosine and sine.
 pub fn rotate(isa: Isa, head: &mut [f32], pairing: Pairing, rotations: &[[f32; 2]]) {
-    let turn = |a: &mut f32, b: &mut f32, &[cosine, sine]: &[f32; 2]| {
-        (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
-    };
     isa.vectorize(
         #[inline(always)]
         || match pairing {
-            Pairing::Halves => {
+            Pairing::Halves => turn_halves(head, rotations),
+            Pairing::Quarters => {
                 let (first, second) = head.split_at_mut(head.len() / 2);
-                first.iter_mut().zip(second).zip(rotations).for_each(|((a, b), by)| turn(a, b, by));
+                turn_halves(first, rotations);
+                turn_halves(second, &rotations[rotations.len() / 2..]);
             }
             Pairing::Neighbours => {
                 let pairs = head.as_chunks_mut().0.iter_mut();
@@ -142,4 +153,15 @@ pub fn rotate(isa: Isa, head: &mut [f32], pairing: Pairing, rotations: &[[f32; 2
             }
         },
     );
+}
+
+#[inline(always)]
+fn turn_halves(lanes: &mut [f32], rotations: &[[f32; 2]]) {
+    let (first, second) = lanes.split_at_mut(lanes.len() / 2);
+    first.iter_mut().zip(second).zip(rotations).for_each(|((a, b), by)| turn(a, b, by));
+}
+
+#[inline(always)]
+fn turn(a: &mut f32, b: &mut f32, &[cosine, sine]: &[f32; 2]) {
+    (*a, *b) = (*a * cosine - *b * sine, *b * cosine + *a * sine);
 }

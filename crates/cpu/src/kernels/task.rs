@@ -143,12 +143,21 @@ impl Task<'_> {
         if bias.is_none() && scale == 1.0 {
             return;
         }
-        for row in self.rows.clone() {
-            let bias = bias.map_or(0.0, |(float, bias)| float.get(bias, row));
+        const RUN: usize = PANELS * MAX_LANES;
+        for first in self.rows.clone().step_by(RUN) {
+            let (count, mut biases) = (RUN.min(self.rows.end - first), [0.0; RUN]);
+            if let Some((float, bias)) = bias {
+                (0..count).for_each(|at| biases[at] = float.get(bias, first + at));
+            }
             for input in 0..self.inputs.len() {
                 // SAFETY: as in `write`.
-                let output = unsafe { &mut *self.output.add(input * self.stride + row) };
-                *output = *output * scale + bias;
+                let outputs = unsafe {
+                    std::slice::from_raw_parts_mut(
+                        self.output.add(input * self.stride + first),
+                        count,
+                    )
+                };
+                outputs.iter_mut().zip(biases).for_each(|(it, bias)| *it = *it * scale + bias);
             }
         }
     }

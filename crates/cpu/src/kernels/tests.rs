@@ -78,10 +78,12 @@ fn check_product(machine: &Machine, matrix: Matrix, offset: usize) -> Vec<u32> {
 #[test]
 fn products_match_the_scalar_decoders_at_real_offsets_with_the_same_bits_in_both_phases() {
     for isa in Isa::available() {
-        let machines = [Phase::Prefill, Phase::Decode].map(|phase| {
-            let threads = Threads::new(2).unwrap();
-            Machine { threads, isa, phase, vectors: Vec::new(), hidden_size: 0, epsilon: 0.0 }
-        });
+        let machine = |phase, is_encoder| {
+            let (threads, vectors) = (Threads::new(2).unwrap(), Vec::new());
+            Machine { threads, isa, phase, vectors, hidden_size: 0, epsilon: 0.0, is_encoder }
+        };
+        let machines = [Phase::Prefill, Phase::Decode].map(|phase| machine(phase, false));
+        let encoder = machine(Phase::Prefill, true);
         for format in formats() {
             // Gemma's widths, and the odd offsets at which its published shards begin.
             let shapes = [
@@ -104,6 +106,9 @@ fn products_match_the_scalar_decoders_at_real_offsets_with_the_same_bits_in_both
                     let [prefilled, decoded] =
                         machines.each_ref().map(|machine| check_product(machine, matrix, offset));
                     assert!(prefilled == decoded, "{} {matrix:?}", isa.name());
+                    if matches!(format, Format::Float(_)) {
+                        check_product(&encoder, matrix, offset);
+                    }
                 }
             }
         }

@@ -182,7 +182,7 @@ impl Plan {
         self.guaranteed_sequences as u64 * device.cache_bytes(self.context) + beside
     }
 
-    fn bytes_of(&self, units: usize) -> u64 {
+    pub(super) fn bytes_of(&self, units: usize) -> u64 {
         self.dense[..units].iter().map(|unit| unit.1 as u64).sum()
     }
 }

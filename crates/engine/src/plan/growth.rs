@@ -13,16 +13,21 @@ impl Plan {
         max_context: usize,
         device: &dyn Footprint,
     ) {
-        if request.context.is_none() {
+        if request.context.is_none() && !self.is_encoder {
             self.grow_context(max_context, device);
         }
-        self.grow_chunk(device);
+        if !self.is_encoder {
+            self.grow_chunk(device);
+        }
         if !device.is_elastic() {
             self.optional_working_bytes =
                 self.cheap_bytes(16, device).min(request.wanted_working_bytes);
             self.working_bytes += self.optional_working_bytes;
         }
-        if request.shared {
+        if request.shared && self.is_encoder {
+            // They are only places in its queue, since each step is whole.
+            self.sequences = if device.is_elastic() { request.sequences } else { 1 };
+        } else if request.shared {
             self.add_sequences(request.sequences, device);
             self.spare_bytes = self.cheap_bytes(4, device).min(self.host_budget / 4);
         }
@@ -58,7 +63,7 @@ impl Plan {
         let most_scratch =
             self.budget(self.compute_tier()) / if device.is_elastic() { 4 } else { 16 };
         while self.chunk < CHUNKS[1].min(self.context * self.sequences) {
-            let larger = Self { chunk: 2 * self.chunk, ..self.clone() };
+            let larger = Self { chunk: (self.chunk + 1).next_power_of_two(), ..self.clone() };
             let with = larger.prefilling(device);
             if larger.chunk > device.max_capacity()
                 || !larger.holds(&with, device)

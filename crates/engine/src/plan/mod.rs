@@ -14,6 +14,7 @@ use siskin_pager::Extent;
 
 use self::classes::SizeClasses;
 pub use self::division::Breakdown;
+use crate::batch::capacity_for;
 use crate::table::TableReader;
 use crate::{DeviceError, Error, Footprint, LOGIT_ROWS, Result};
 
@@ -22,6 +23,8 @@ const PROGRAM_BYTES: u64 = 16 << 20;
 /// The working memory of any plan: enough for the prompt of a single request.
 pub const LEAST_WORKING_BYTES: u64 = 12 << 20;
 const DEFAULT_CONTEXT: usize = 4096;
+/// What an encoder takes beside its model: its read threads, and the rows that it prepares.
+const TOWER_PROGRAM_BYTES: u64 = 4 << 20;
 /// Prefill chunks are powers of two in this range. Each may read every expert once.
 const CHUNKS: [usize; 2] = [64, 4096];
 
@@ -51,6 +54,8 @@ pub struct PlanRequest {
     pub text_bytes: u64,
     /// Whatever else the caller holds for as long as the model.
     pub other_bytes: u64,
+    /// The same on the card.
+    pub other_card_bytes: u64,
     /// Working memory beyond the least, for reservations in a [`Ledger`](crate::Ledger).
     pub working_bytes: u64,
     /// More of it, as far as that costs little, for a device that cannot evict weights later.
@@ -91,6 +96,12 @@ pub struct Plan {
     pub layers: usize,
     /// The most rows in a step.
     pub chunk: usize,
+    /// Enough for any [block](Spec::longest_block).
+    least_chunk: usize,
+    /// Whether each input is one block, so that a step needs no more rows than the context.
+    is_encoder: bool,
+    /// Whether an image must be within one step.
+    pub has_blocks: bool,
     pub expert_count: usize,
     /// On average.
     pub expert_slot_bytes: usize,
@@ -105,7 +116,7 @@ pub struct Plan {
     per_token_units: usize,
     program_bytes: u64,
     text_bytes: u64,
-    /// A card's copy of the small vectors, each of them aligned.
+    /// A card's copy of the small vectors, each of them aligned, and what the caller has there.
     card_vector_bytes: u64,
     /// What the engine itself holds for each row of a step.
     row_bytes: u64,
@@ -138,6 +149,34 @@ impl Plan {
         Ok(plan)
     }
 
+    /// The plan of an image encoder beside its model, whose budgets are just what it needs. Its weights
+    /// are streamed unless it is `resident`.
+    pub fn of_tower(
+        spec: &Spec,
+        storage: &Storage,
+        device: &dyn Footprint,
+        has_card: bool,
+        resident: bool,
+    ) -> Self {
+        let request = PlanRequest {
+            card_budget: has_card.then_some(0),
+            sequences: 1,
+            ..PlanRequest::default()
+        };
+        let mut plan = Self::smallest(spec, storage, device, request, spec.max_context);
+        plan.program_bytes += TOWER_PROGRAM_BYTES;
+        plan.program_bytes -= PROGRAM_BYTES + device.driver_bytes();
+        plan.working_bytes = 0;
+        let [host, card] = [Tier::Host, Tier::Card].map(|tier| {
+            let mut least = plan.least(tier, device);
+            if resident && tier == plan.compute_tier() {
+                (least.dense, least.stream) = (plan.bytes_of(plan.dense.len()), 0);
+            }
+            least.rounded_up(tier).total()
+        });
+        Self { host_budget: host, card_budget: has_card.then_some(card), ..plan }
+    }
+
     fn smallest(
         spec: &Spec,
         storage: &Storage,
@@ -161,6 +200,10 @@ impl Plan {
         let logits = (LOGIT_ROWS + 3) * spec.vocabulary * 4;
         let rotations: usize = spec.ropes.iter().map(|rope| rope.pairs() * 8).sum();
         let (top_k, sequences) = (spec.top_k(), if request.shared { 1 } else { request.sequences });
+        let least_chunk = capacity_for(spec.longest_block.min(context)).max(CHUNKS[0]);
+        // The host pools an embedding model's rows.
+        let pooled = spec.embedder.map_or(0, |_| 4 * spec.hidden_size);
+        let paused = request.shared && spec.encoder.is_none();
         Self {
             host_budget: request.budget,
             card_budget: request.card_budget,
@@ -174,7 +217,10 @@ impl Plan {
             optional_working_bytes: 0,
             reclaimable_bytes: 0,
             layers: spec.depth(),
-            chunk: CHUNKS[0],
+            chunk: least_chunk,
+            least_chunk,
+            is_encoder: spec.encoder.is_some(),
+            has_blocks: spec.longest_block > 0,
             expert_count,
             expert_slot_bytes: (classes.bytes(expert_count) as usize / expert_count.max(1)).max(1),
             stream_slot_bytes: dense[routers..].iter().map(|unit| unit.1).max().unwrap_or(0),
@@ -190,11 +236,13 @@ impl Plan {
                 + spec.table.as_ref().map_or(0, TableReader::bytes)
                 + logits as u64,
             text_bytes: request.text_bytes,
-            card_vector_bytes: request
-                .card_budget
-                .map_or(0, |_| storage.vector_bytes() + 16 * storage.vectors.len() as u64),
-            row_bytes: (rotations + 64 * top_k) as u64,
-            paused_row_bytes: u64::from(request.shared)
+            card_vector_bytes: request.card_budget.map_or(0, |_| {
+                request.other_card_bytes
+                    + storage.vector_bytes()
+                    + 16 * storage.vectors.len() as u64
+            }),
+            row_bytes: (rotations + 64 * top_k + pooled) as u64,
+            paused_row_bytes: u64::from(paused)
                 * 2
                 * (4 * (spec.hidden_size + spec.carried_floats()) + rotations) as u64,
         }
@@ -230,6 +278,12 @@ impl Plan {
             [ours, theirs] => 2 * ours <= 3 * theirs,
         };
         pays && self.sequences >= without.sequences
+    }
+
+    /// Whether the device holds every weight that a token needs.
+    pub fn is_resident(&self, device: &dyn Footprint) -> bool {
+        let parts = self.decoding(device);
+        parts.expert_slots == self.expert_count && self.streamed_bytes(&parts) == 0
     }
 
     /// The tier that the device computes from.
@@ -273,7 +327,7 @@ impl Plan {
     /// Without all that was added because it fitted.
     fn without_growth(&self) -> Self {
         Self {
-            chunk: CHUNKS[0],
+            chunk: self.least_chunk,
             guaranteed_sequences: if self.shared { 1 } else { self.sequences },
             spare_bytes: 0,
             working_bytes: self.working_bytes - self.optional_working_bytes,
@@ -298,6 +352,7 @@ fn per_token_units(spec: &Spec) -> Vec<UnitId> {
     }
     units.extend(layers.iter().filter_map(|(_, layer)| layer.epilogue.as_ref()?.unit));
     units.extend(spec.prologue.as_ref().and_then(|graph| graph.unit));
+    units.extend(spec.encoder.as_ref().and_then(|it| it.epilogue.unit));
     units.extend(layers.iter().map(|(_, layer)| layer.mixer.unit()));
     units.extend(spec.head.slices.iter().map(|slice| slice.unit));
     units.extend(layers.iter().filter_map(|(_, layer)| Some(layer.dense.as_ref()?.unit)));

@@ -69,10 +69,11 @@ pub fn tile_bytes(layout: CacheLayout) -> usize {
     (tile_entries(layout) * layout.entry_bytes()).next_multiple_of(PIECE_ALIGNMENT)
 }
 
-/// The tiles that hold `length` positions. A strip is written before it attends, so a
+/// The tiles that hold `length` positions. A strip or a block is written before it attends, so a
 /// ring has that much more than its window.
 pub fn tiles(layout: CacheLayout, length: usize) -> usize {
-    let ring = layout.window().map_or(usize::MAX, |window| window + STRIP);
+    let ahead = if let CacheLayout::Kv { ahead, .. } = layout { ahead } else { 0 };
+    let ring = layout.window().map_or(usize::MAX, |window| window + STRIP.max(ahead));
     match layout {
         CacheLayout::Recurrent { .. } => length.min(1),
         _ => length.min(ring).div_ceil(layout.period() * TILE),

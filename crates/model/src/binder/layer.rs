@@ -25,7 +25,12 @@ impl<'a> Binder<'a> {
 
 impl LayerBinder<'_, '_> {
     pub fn name(&self, name: Name) -> String {
-        format!("{}.{}.{}", self.binder.name(["layers", "blk"]), self.index, self.binder.pick(name))
+        format!(
+            "{}.{}.{}",
+            self.binder.name(self.binder.layers),
+            self.index,
+            self.binder.pick(name)
+        )
     }
 
     pub fn has(&self, name: Name) -> bool {
@@ -93,33 +98,17 @@ impl LayerBinder<'_, '_> {
     pub fn attention_from(&mut self, kv: KvSource, heads: Heads) -> Result<Attention> {
         let (hidden_size, queries) = (self.hidden_size, heads.query_heads * heads.query_stride());
         self.check_heads(heads.size, heads.query_heads, heads.kv_heads)?;
-        Ok(Attention {
-            unit: self.open_unit(),
-            norm: self.norm(["input_layernorm", "attn_norm"])?,
-            query: self.projection(["self_attn.q_proj", "attn_q"], heads, 0..queries)?,
-            kv,
-            key: match kv {
-                KvSource::Borrowed(_) => None,
-                _ => Some(self.projection(
-                    ["self_attn.k_proj", "attn_k"],
-                    heads,
-                    queries..queries + heads.kv_width(),
-                )?),
-            },
-            value: None,
-            output: self
-                .matrix(["self_attn.o_proj", "attn_output"], [hidden_size, heads.query_width()])?,
-            shape: heads,
-            query_norm: None,
-            key_norm: None,
-            value_norm: false,
-            rope: 0,
-            score_scale: (heads.size as f32).sqrt().recip(),
-            window: None,
-            sinks: None,
-            output_norm: None,
-            branch_scale: 1.0,
-        })
+        let unit = self.open_unit();
+        let norm = Some(self.norm(["input_layernorm", "attn_norm"])?);
+        let query = self.projection(["self_attn.q_proj", "attn_q"], heads, 0..queries)?;
+        let keys = queries..queries + heads.kv_width();
+        let key = match kv {
+            KvSource::Borrowed(_) => None,
+            _ => Some(self.projection(["self_attn.k_proj", "attn_k"], heads, keys)?),
+        };
+        let output =
+            self.matrix(["self_attn.o_proj", "attn_output"], [hidden_size, heads.query_width()])?;
+        Ok(Attention { norm, kv, key, ..Attention::new(unit, heads, query, output) })
     }
 
     /// Some runs of the rows of one matrix, each as a matrix of its own.

@@ -1,5 +1,6 @@
 //! Looks up the tensors that a family names, checks their shapes, and groups them into units.
 
+mod encoder;
 mod experts;
 mod graph;
 mod layer;
@@ -7,13 +8,14 @@ mod source;
 
 use std::collections::HashSet;
 
+pub use encoder::Projections;
 pub use experts::{ExpertShape, ExpertTensors};
 pub use layer::LayerBinder;
 
 use crate::graph::Value;
 use crate::{
-    Adjustment, Checkpoint, DType, Error, Extent, Format, Result, Role, Storage, Tensor, UnitId,
-    Usage, Vector, VectorId, VocabSlice,
+    Adjustment, Checkpoint, DType, Embedder, Error, Extent, Format, Result, Role, Spec, Storage,
+    Tensor, UnitId, Usage, Vector, VectorId, VocabSlice,
 };
 
 /// Kernels rely on rows and heads being multiples of this.
@@ -33,6 +35,8 @@ pub struct Binder<'a> {
     checkpoint: &'a Checkpoint,
     /// What the names of the text model's tensors begin with.
     pub prefix: &'static str,
+    /// What comes next in a layer's, before its number.
+    pub layers: Name<'static>,
     /// Whether the files hold each norm's weights less one.
     pub centred_norms: bool,
     /// The endings of tensors that are named like a matrix's scale or bias, and are something else.
@@ -50,11 +54,19 @@ impl<'a> Binder<'a> {
                 .iter()
                 .any(|name| checkpoint.tensors.contains_key(&format!("{prefix}{name}.weight")))
         };
-        let nested =
-            ["model.language_model.", "language_model.model.", ""].into_iter().find(embeds);
+        let nested = [
+            "model.language_model.",
+            "language_model.model.",
+            "model.text_model.",
+            "language_model.",
+            "",
+        ]
+        .into_iter()
+        .find(embeds);
         Self {
             checkpoint,
             prefix: if checkpoint.is_gguf() { "" } else { nested.unwrap_or("model.") },
+            layers: ["layers", "blk"],
             centred_norms: false,
             reserved: &[],
             adjustments: Vec::new(),
@@ -67,6 +79,15 @@ impl<'a> Binder<'a> {
     /// One that numbers its units and vectors after those of another checkpoint.
     pub fn after(checkpoint: &'a Checkpoint, earlier: &Storage) -> Self {
         Self { storage: Storage { usage: Vec::new(), ..earlier.clone() }, ..Self::new(checkpoint) }
+    }
+
+    /// Completes a spec with what was bound for it.
+    pub fn complete(self, spec: Spec) -> (Spec, Storage) {
+        (Spec { adjustments: self.adjustments, carried: self.carried, ..spec }, self.storage)
+    }
+
+    pub fn embedder(&self) -> Option<Embedder> {
+        self.checkpoint.embedder
     }
 
     pub fn finish(self) -> Storage {

@@ -83,6 +83,13 @@ impl<'a> Binder<'a> {
         self.with_bias(name, planes, shape, role)
     }
 
+    /// Finds a convolution's kernel, as a matrix with a row for each output. An install never rounds it.
+    pub(super) fn kernel_source(&mut self, name: &str, shape: &[usize]) -> Result<Source<'a>> {
+        let (float, tensor) = self.floats(&self.full_name(name), shape, Role::Router)?;
+        let flat = [shape[0], shape[1..].iter().product()];
+        self.with_bias(name, (Format::Float(float), vec![tensor]), &flat, Role::Router)
+    }
+
     /// Finds a stack as transformers keeps gpt-oss's: in MXFP4 blocks, or else transposed.
     pub(super) fn gpt_oss_source(
         &mut self,

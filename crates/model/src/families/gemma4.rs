@@ -1,4 +1,4 @@
-//! Gemma 4, text only: sliding and full attention, and a dense MLP.
+//! Gemma 4: sliding and full attention, and a dense MLP.
 //!
 //! 26B-A4B has routed experts beside the MLP in every layer. E2B and E4B give each layer an embedding
 //! of its own, and their later layers borrow keys and values.
@@ -107,6 +107,10 @@ pub fn spec(settings: &Settings, binder: &mut Binder) -> Result<Spec> {
     let (experts, sources) = (experts(settings)?, kv_sources(settings, &shape)?);
     let inputs = LayerInputs::new(settings, binder)?;
     let doubles = settings.config.optional("use_double_wide_mlp")? == Some(true);
+    let sees_ahead = match settings.is_gguf {
+        true => inputs.is_none(),
+        false => settings.config.optional::<String>("use_bidirectional_attention")?.is_some(),
+    };
     // Layers of one kind share a rope.
     let mut kinds =
         Vec::from_iter(shape.layers.iter().map(|(slides, heads)| (*slides, heads.size)));
@@ -117,7 +121,10 @@ pub fn spec(settings: &Settings, binder: &mut Binder) -> Result<Spec> {
         let (slides, heads) = shape.layers[layer.index];
         let kv = sources[layer.index];
         let rope = kinds.partition_point(|&kind| kind < (slides, heads.size));
-        let mixer = attention(layer, heads, kv, rope, slides.then_some(window))?;
+        let mut mixer = attention(layer, heads, kv, rope, slides.then_some(window))?;
+        if let Mixer::Attention(attention) = &mut mixer {
+            attention.two_way = slides && sees_ahead;
+        }
         let key = settings.key(["intermediate_size", "feed_forward_length"]);
         let width = settings.config.layer_size(key, layer.index)?
             << u8::from(doubles && matches!(kv, KvSource::Borrowed(_)));

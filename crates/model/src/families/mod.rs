@@ -1,5 +1,6 @@
 //! One file for each family turns its config into a [`Spec`].
 
+mod bert;
 mod deepseek_v4;
 mod drafters;
 mod gemma4;
@@ -12,12 +13,14 @@ mod qwen35;
 mod qwen4;
 mod rope;
 mod settings;
+mod towers;
 
 pub use drafters::{add_drafter, holds_drafter};
 use settings::Settings;
+pub use towers::{describe_vision, holds_vision, sees_images};
 
 use crate::binder::{Binder, EMBEDDINGS, LayerBinder};
-use crate::{Checkpoint, Config, Error, Head, Layer, Reasoning, Result, Spec, Storage};
+use crate::{Checkpoint, Config, Embedder, Encoder, Error, Head, Layer, Result, Spec, Storage};
 
 /// The head is too large to be one unit.
 const HEAD_SLICE_BYTES: usize = 16 << 20;
@@ -31,9 +34,12 @@ pub fn describe(checkpoint: &Checkpoint) -> Result<(Spec, Storage)> {
     let (family, settings) = recognize(checkpoint)?;
     let mut binder = Binder::new(checkpoint);
     let spec = family(&settings, &mut binder)?;
-    let (adjustments, carried) =
-        (std::mem::take(&mut binder.adjustments), std::mem::take(&mut binder.carried));
-    Ok((Spec { adjustments, carried, ..spec }, binder.finish()))
+    if checkpoint.embedder.is_some() && spec.embedder.is_none() {
+        let what = format!("an embedding model of the family {}", spec.family);
+        let remedy = "Use one of bert, nomic_bert or qwen3.";
+        return Err(Error::unsupported(checkpoint.config.file(), what, remedy));
+    }
+    Ok(binder.complete(spec))
 }
 
 /// Finds the family by the config alone.
@@ -41,13 +47,15 @@ pub(crate) fn recognize(checkpoint: &Checkpoint) -> Result<(Family, Settings<'_>
     check_is_a_model(&checkpoint.config)?;
     let (architecture, file) = (Settings::architecture(checkpoint)?, checkpoint.config.file());
     let family = match architecture.as_str() {
+        "bert" => bert::spec,
+        "nomic_bert" | "nomic-bert" => bert::nomic_spec,
         "deepseek_v4" | "deepseek4" => deepseek_v4::spec,
         "gemma4" | "gemma4_text" => gemma4::spec,
         "glm4_moe_lite" | "deepseek2" => glm::dense_attention_spec,
         "glm_moe_dsa" | "glm-dsa" => glm::sparse_attention_spec,
         "gpt_oss" | "gpt-oss" => gpt_oss::spec,
         "granitemoe" => granite::spec,
-        "llama" | "mistral" => llama::spec,
+        "llama" | "mistral" | "idefics3" | "smolvlm" => llama::spec,
         "qwen3" => qwen3::dense_spec,
         "qwen3_moe" | "qwen3moe" => qwen3::mixture_spec,
         "qwen3_5" | "qwen3_5_text" | "qwen35" => qwen35::dense_spec,
@@ -59,9 +67,9 @@ pub(crate) fn recognize(checkpoint: &Checkpoint) -> Result<(Family, Settings<'_>
             return Err(Error::unsupported(file, "running a drafter by itself", remedy));
         }
         other => {
-            let remedy = "Siskin runs deepseek_v4, gemma4, glm4_moe_lite, glm_moe_dsa, gpt_oss, granitemoe, \
-                          llama, mistral, qwen3, qwen3_moe, qwen3_next, qwen3_5, qwen3_5_moe and \
-                          qwen4_exp.";
+            let remedy = "Siskin runs bert, deepseek_v4, gemma4, glm4_moe_lite, glm_moe_dsa, gpt_oss, \
+                          granitemoe, idefics3, llama, mistral, nomic_bert, qwen3, qwen3_moe, qwen3_next, \
+                          qwen3_5, qwen3_5_moe and qwen4_exp.";
             return Err(Error::unsupported(file, format!("the architecture `{other}`"), remedy));
         }
     };
@@ -112,6 +120,7 @@ fn assemble(
     let (hidden_size, table) = (settings.hidden_size()?, embedding_name(binder));
     let vocabulary = vocabulary(settings, binder)?;
     let untied = settings.outer.optional("tie_word_embeddings")? == Some(false);
+    let untied = untied && binder.embedder().is_none();
     let own_head = ["lm_head", "language_model.lm_head", "output", "head"]
         .into_iter()
         .find(|name| binder.has(name));
@@ -138,24 +147,15 @@ fn assemble(
         scale: 1.0,
         softcap: None,
     };
-    Ok(Spec {
-        family,
-        hidden_size,
-        vocabulary,
-        max_context: settings.size(["max_position_embeddings", "context_length"])?,
-        epsilon: settings.epsilon()?,
-        embedding,
-        embedding_scale: 1.0,
-        table: None,
-        carried: Vec::new(),
-        prologue: None,
-        ropes: Vec::new(),
-        layers,
-        head,
-        drafter: None,
-        stop_markers: &[],
-        needs_start_token: false,
-        reasoning: Reasoning::None,
-        adjustments: Vec::new(),
-    })
+    let max_context = settings.size(["max_position_embeddings", "context_length"])?;
+    let spec = Spec::new(family, hidden_size, max_context, settings.epsilon()?);
+    Ok(Spec { vocabulary, embedding, layers, head, ..spec })
+}
+
+/// Makes a spec that of an embedding model, which takes each text whole.
+fn embedding_model(spec: Spec, encoder: Encoder, embedder: Embedder) -> Spec {
+    let max_context = spec.max_context.min(embedder.max_tokens.unwrap_or(usize::MAX));
+    let head = Head { norm: None, slices: Vec::new(), ..spec.head };
+    let (encoder, embedder) = (Some(encoder), Some(embedder));
+    Spec { max_context, longest_block: max_context, head, encoder, embedder, ..spec }
 }

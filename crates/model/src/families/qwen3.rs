@@ -1,8 +1,10 @@
-//! Qwen3, dense or with experts (30B-A3B): Llama with a norm on each query and key.
+//! Qwen3, dense or with experts (30B-A3B): Llama with a norm on each query and key. Qwen3-Embedding
+//! is the dense model without its head.
 
 use super::rope::{self, Bounds};
-use super::{Settings, assemble};
+use super::{Settings, assemble, embedding_model};
 use crate::binder::{Binder, ExpertShape, ExpertTensors, LayerBinder};
+use crate::graph::GraphBuilder;
 use crate::*;
 
 const LAYOUTS: &[ExpertTensors] = &[
@@ -24,7 +26,23 @@ pub fn dense_spec(settings: &Settings, binder: &mut Binder) -> Result<Spec> {
         let dense = layer.dense(["mlp", ""], norm, intermediate_size, activation)?;
         Ok(Layer::new(mixer, Some(dense), None))
     })?;
-    finish(spec, settings, binder)
+    let spec = finish(spec, settings, binder)?;
+    match binder.embedder().or(Embedder::of_gguf(&settings.config)?) {
+        Some(embedder) => Ok(without_head(spec, embedder)),
+        None => Ok(spec),
+    }
+}
+
+fn without_head(mut spec: Spec, embedder: Embedder) -> Spec {
+    for (index, layer) in spec.layers.iter_mut().enumerate() {
+        if let Mixer::Attention(attention) = &mut layer.mixer {
+            attention.kv = KvSource::in_encoder(index);
+        }
+    }
+    let mut epilogue = GraphBuilder::new(None, spec.hidden_size, spec.epsilon);
+    epilogue.norm_in_place(epilogue.residual, spec.head.norm);
+    let encoder = Encoder::of_text(spec.hidden_size, epilogue.finish());
+    embedding_model(spec, encoder, embedder)
 }
 
 pub fn mixture_spec(settings: &Settings, binder: &mut Binder) -> Result<Spec> {

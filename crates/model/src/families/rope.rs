@@ -27,6 +27,15 @@ pub fn read(
     if binder.has("rope_freqs") {
         rope.divisors = Some(binder.vector("rope_freqs", &[lanes / 2])?);
     }
+    let sections: Vec<usize> = match settings.is_gguf {
+        true => config.list("rope.dimension_sections")?,
+        false => scaling(config).list("mrope_section")?,
+    };
+    // Qwen's pairs take turns among an image's axes, for as long as each has a share left.
+    if sections.len() >= 3 {
+        let axis = |pair: usize| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 };
+        rope.axes = (0..rope.pairs()).map(axis).collect();
+    }
     Ok(rope)
 }
 

@@ -98,6 +98,8 @@ pub enum Function {
     Gelu,
     /// `sigmoid(sign(x) * sqrt(max(|x|, 1e-6)))`.
     SigmoidOfRoot,
+    /// With the error function.
+    ExactGelu,
 }
 
 impl Sum {

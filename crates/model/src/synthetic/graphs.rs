@@ -103,7 +103,7 @@ impl Synthetic {
         );
         let taps = Pooling::Convolution(self.vector(3 * width, 0.0, 1.0));
         let convolved = graph.pool(mixed, taps, [3, 2, 1]).grouped(count);
-        for function in [Function::Sigmoid, Function::Silu, Function::Gelu] {
+        for function in [Function::Sigmoid, Function::Silu, Function::Gelu, Function::ExactGelu] {
             graph
                 .assign(streams, Sum::through(function, 1.5, convolved).times(gates).plus(streams));
         }

@@ -22,24 +22,11 @@ impl Synthetic {
     /// Its layer adds nothing to the residual until it is given blocks.
     pub fn new(hidden_size: usize, embedding: Format) -> Self {
         let spec = Spec {
-            family: "synthetic",
-            hidden_size,
             vocabulary: VOCABULARY,
-            max_context: 1 << 16,
-            epsilon: 1e-6,
-            embedding: Vec::new(),
             embedding_scale: (hidden_size as f32).sqrt() / 4.0,
-            table: None,
-            carried: Vec::new(),
-            prologue: None,
-            drafter: None,
             ropes: vec![Rope::new(100.0, 8)],
-            layers: Vec::new(),
             head: Head { norm: None, slices: Vec::new(), scale: 0.8, softcap: Some(9.0) },
-            stop_markers: &[],
-            needs_start_token: false,
-            reasoning: Reasoning::None,
-            adjustments: Vec::new(),
+            ..Spec::new("synthetic", hidden_size, 1 << 16, 1e-6)
         };
         let storage = Storage { files: vec!["weights".into()], ..Storage::default() };
         let mut model = Self { spec, storage, bytes: Vec::new() };
@@ -101,7 +88,7 @@ impl Synthetic {
         let hidden_size = self.spec.hidden_size;
         Attention {
             unit: self.unit(),
-            norm: self.norm(hidden_size),
+            norm: Some(self.norm(hidden_size)),
             query: self.matrix(F32, [shape.query_heads * shape.query_stride(), hidden_size], bias),
             kv: KvSource::Own,
             key: Some(self.matrix(F32, [shape.kv_width(), hidden_size], bias)),
@@ -114,9 +101,11 @@ impl Synthetic {
             rope: 0,
             score_scale: 2.0 / (shape.size as f32).sqrt(),
             window: None,
+            two_way: false,
             sinks: None,
             output_norm: None,
             branch_scale: 3.0,
+            replaces: false,
         }
     }
 

@@ -14,7 +14,7 @@ use std::io;
 use std::ops::Range;
 use std::time::SystemTime;
 
-use siskin_engine::{CacheLayout, Result, Runner, Sequence};
+use siskin_engine::{CacheLayout, Result, Runner, Sequence, splits_image};
 use siskin_pager::Pages;
 
 pub(crate) use self::block::priority;
@@ -150,7 +150,8 @@ impl PrefixCache {
             (0..groups.len())
                 .all(|at| runs[at][length] <= sequence.missing(groups, at, shared, length).start)
         };
-        let length = (0..=tokens.len()).rev().find(is_whole).unwrap_or(0);
+        let mut lengths = (0..=tokens.len()).rev().filter(|&it| !splits_image(tokens, it));
+        let length = lengths.find(is_whole).unwrap_or(0);
         PrefixMatch { length, matched: matched.max(shared), from_disk: false }
     }
 

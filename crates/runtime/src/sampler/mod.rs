@@ -2,7 +2,7 @@
 
 mod scan;
 
-use siskin_engine::Shortlist;
+use siskin_engine::{Shortlist, is_image};
 
 use self::scan::Logits;
 
@@ -195,7 +195,7 @@ fn bring_forward(candidates: &mut [Candidate], count: usize) {
 
 fn distinct(tokens: &[u32], vocabulary: usize) -> impl Iterator<Item = usize> {
     let mut seen = vec![false; vocabulary];
-    let tokens = tokens.iter().map(|&token| token as usize);
+    let tokens = tokens.iter().filter(|&&token| !is_image(token)).map(|&token| token as usize);
     tokens.filter(move |&token| !std::mem::replace(&mut seen[token], true))
 }
 

@@ -1,9 +1,9 @@
 //! Gives waiting requests their slots, with as much of each prompt restored as is cached.
 
-use siskin_engine::{Result, common_prefix};
+use siskin_engine::{Result, common_prefix, splits_image};
 
 use super::checkpoints::MIN_SAVED_TOKENS;
-use super::{RequestState, Reuse, Scheduler, Task};
+use super::{Ending, RequestState, Reuse, Scheduler, Task};
 use crate::prefix_cache::PrefixMatch;
 
 impl<T: Task> Scheduler<T> {
@@ -119,6 +119,9 @@ impl<T: Task> Scheduler<T> {
             request.has_started = true;
             request.task.begin(reuse);
         }
+        if self.lacks_images(index) {
+            self.end(index, Ending::Abandoned);
+        }
         Ok(())
     }
 
@@ -157,7 +160,8 @@ impl<T: Task> Scheduler<T> {
             return cache.restore(&mut *self.runner, index, tokens);
         }
         let matched = self.runner.sequence(index).common_prefix(tokens);
-        let length = self.runner.truncate(index, matched)?;
+        let whole = (0..=matched).rev().find(|&length| !splits_image(tokens, length));
+        let length = self.runner.truncate(index, whole.unwrap_or(0))?;
         Ok(PrefixMatch { length, matched, from_disk: false })
     }
 }

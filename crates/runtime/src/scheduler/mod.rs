@@ -9,8 +9,10 @@
 mod admission;
 mod checkpoints;
 mod decode;
+mod embedding;
 mod erasure;
 mod eviction;
+mod images;
 mod reclaim;
 mod scoring;
 mod steps;
@@ -19,12 +21,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use siskin_engine::{Error, Profile, Runner, Share, Shortlist};
+use siskin_engine::{Error, Profile, Runner, Share, Shortage, Shortlist};
+use siskin_image::Image;
+use siskin_model::Embedder;
 
+use self::embedding::Embedding;
+pub use self::embedding::EmbeddingJob;
+use self::images::Images;
 pub use self::reclaim::MemoryPressure;
 use self::steps::{Lane, Prefill, TimeSlice};
-use crate::Speculator;
 use crate::prefix_cache::{CacheGuard, CacheStats, PrefixCache};
+use crate::{ImageEncoder, Speculator};
 
 /// A request, as the scheduler sees it.
 pub trait Task {
@@ -34,6 +41,11 @@ pub trait Task {
     /// Whether nothing of it may be cached.
     fn is_private(&self) -> bool {
         false
+    }
+
+    /// Those whose tokens its prompt has, in their order.
+    fn images(&self) -> &[Image] {
+        &[]
     }
 
     /// Whether a token ends a message. Later prompts tend to diverge from this one just there.
@@ -87,6 +99,8 @@ pub enum Ending {
     Done,
     Abandoned,
     Failed(Arc<Error>),
+    /// For one of its images.
+    OutOfMemory(Shortage),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -111,11 +125,22 @@ struct RequestState<T> {
     has_started: bool,
     /// The tokens before this are prefilled or reused, and the others decoded.
     prefill_end: usize,
+    images: Images,
+    /// The most that has been reported.
+    progress: usize,
 }
 
 impl<T: Task> RequestState<T> {
     fn prefilled(&self) -> &[u32] {
         &self.tokens[..self.prefill_end]
+    }
+
+    /// Until its answer has begun.
+    fn report_progress(&mut self, done: usize) {
+        if self.tokens.len() == self.prompt_len {
+            self.progress = self.progress.max(done);
+            self.task.progress(self.progress);
+        }
     }
 
     /// The last token runs even if it is cached, because its logits are needed.
@@ -155,6 +180,11 @@ pub struct Scheduler<T> {
     first_kept: u64,
     guard: CacheGuard,
     speculator: Option<Speculator>,
+    image_encoder: Option<ImageEncoder>,
+    current_image: Option<images::Current>,
+    /// With the width of its rows.
+    embedder: Option<(Embedder, usize)>,
+    embeddings: VecDeque<Embedding>,
     decoded: u64,
     drafted: u64,
     accepted: u64,
@@ -188,6 +218,10 @@ impl<T: Task> Scheduler<T> {
             first_kept: 0,
             guard: CacheGuard::default(),
             speculator: None,
+            image_encoder: None,
+            current_image: None,
+            embedder: None,
+            embeddings: VecDeque::new(),
             decoded: 0,
             drafted: 0,
             accepted: 0,
@@ -224,6 +258,8 @@ impl<T: Task> Scheduler<T> {
     pub fn submit(&mut self, tokens: Vec<u32>, task: T) {
         let prompt_len = tokens.len();
         let request = RequestState {
+            images: Images::new(self.image_encoder.as_ref(), task.images(), &tokens),
+            progress: 0,
             task,
             tokens,
             prompt_len,
@@ -255,7 +291,7 @@ impl<T: Task> Scheduler<T> {
     pub fn stats(&self) -> SchedulerStats {
         SchedulerStats {
             waiting: self.waiting.len(),
-            running: self.running().count(),
+            running: self.running().count() + self.embeddings.len(),
             decoded: self.decoded,
             drafted: self.drafted,
             accepted: self.accepted,
@@ -278,13 +314,15 @@ impl<T: Task> Scheduler<T> {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.waiting.is_empty() && self.running().next().is_none()
+        self.waiting.is_empty() && self.running().next().is_none() && self.embeddings.is_empty()
     }
 
     /// Runs a layer of a prefill, or a token of every request that decodes. Returns the requests
     /// that have ended.
     pub fn tick(&mut self) -> Vec<(T, Ending)> {
         self.end_all(Ending::Abandoned, T::is_abandoned);
+        self.drop_unwanted_image();
+        self.step_embedding();
         if let Err(error) = self.try_tick() {
             // Any step may be left half done, and the error does not say whose it was, so all fail.
             let ending = Ending::Failed(Arc::new(error));
@@ -294,6 +332,7 @@ impl<T: Task> Scheduler<T> {
                 let _ = self.clear(index);
             }
         }
+        self.drop_unwanted_image();
         std::mem::take(&mut self.ended)
     }
 
@@ -308,6 +347,8 @@ impl<T: Task> Scheduler<T> {
     /// Gives up every request.
     pub fn abandon(&mut self) -> Vec<(T, Ending)> {
         self.end_all(Ending::Abandoned, |_| true);
+        self.embeddings.clear();
+        self.current_image = None;
         std::mem::take(&mut self.ended)
     }
 

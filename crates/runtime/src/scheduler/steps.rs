@@ -1,4 +1,4 @@
-//! Shares the engine's time among three lanes: short prompts, long prompts, and decoding.
+//! Shares the engine's time among four lanes: short prompts, long prompts, images, and decoding.
 //! The requests in a lane are batched into its steps, so that one read of an expert serves them all.
 
 use std::time::{Duration, Instant};
@@ -18,6 +18,7 @@ pub enum Lane {
     #[default]
     ShortPrefill,
     LongPrefill,
+    Encode,
     Decode,
 }
 
@@ -36,7 +37,8 @@ impl Lane {
     fn next(self) -> Self {
         match self {
             Self::ShortPrefill => Self::LongPrefill,
-            Self::LongPrefill => Self::Decode,
+            Self::LongPrefill => Self::Encode,
+            Self::Encode => Self::Decode,
             Self::Decode => Self::ShortPrefill,
         }
     }
@@ -70,8 +72,8 @@ impl<T: Task> Scheduler<T> {
     pub(super) fn step(&mut self) -> Result<()> {
         let has_expired = self.slice.remaining.is_zero();
         let first = if has_expired { self.slice.lane.next() } else { self.slice.lane };
-        let lanes = [first, first.next(), first.next().next()];
-        let Some(lane) = lanes.into_iter().find(|&lane| self.has_work(lane)) else {
+        let mut lanes = std::iter::successors(Some(first), |lane| Some(lane.next())).take(4);
+        let Some(lane) = lanes.find(|&lane| self.has_work(lane)) else {
             return Ok(());
         };
         if lane != self.slice.lane || has_expired {
@@ -79,10 +81,25 @@ impl<T: Task> Scheduler<T> {
             self.slice.remaining = MIN_TIME_SLICE.max(self.slice.last_step);
         }
         let start = Instant::now();
-        let outcome = if lane == Lane::Decode { self.decode() } else { self.prefill(lane) };
+        let outcome = match lane {
+            Lane::Decode => self.decode(),
+            Lane::Encode => {
+                self.encode(&self.ready_for(lane));
+                Ok(())
+            }
+            Lane::ShortPrefill | Lane::LongPrefill => self.prefill(lane),
+        };
         self.slice.last_step = start.elapsed();
         self.slice.remaining = self.slice.remaining.saturating_sub(self.slice.last_step);
         outcome
+    }
+
+    /// Ends the turn of a lane that can only wait, and pauses if no other has work.
+    pub(super) fn yield_slice(&mut self, pause: Duration) {
+        self.slice.remaining = Duration::ZERO;
+        if Lane::PREFILLS.into_iter().chain([Lane::Decode]).all(|lane| !self.has_work(lane)) {
+            std::thread::sleep(pause);
+        }
     }
 
     /// The lane of the unfinished step that a slot is in, and the slot's tokens in that step.
@@ -122,14 +139,16 @@ impl<T: Task> Scheduler<T> {
     }
 
     fn has_work(&self, lane: Lane) -> bool {
-        (lane != Lane::Decode && self.is_live(lane)) || !self.ready_for(lane).is_empty()
+        (Lane::PREFILLS.contains(&lane) && self.is_live(lane)) || !self.ready_for(lane).is_empty()
     }
 
     /// The slots that wait for a lane's next step, the oldest request first.
     pub(super) fn ready_for(&self, lane: Lane) -> Vec<usize> {
         let mut ready = Vec::from_iter(self.running().filter(|&(index, request)| {
             let remaining = request.prefill_end.saturating_sub(self.runner.sequence(index).written);
-            self.in_step(index).is_none() && lane == Lane::for_remaining_prompt(remaining)
+            let awaits = self.awaited_image(index).map(|_| Lane::Encode);
+            self.in_step(index).is_none()
+                && lane == awaits.unwrap_or(Lane::for_remaining_prompt(remaining))
         }));
         ready.sort_by_key(|(_, request)| request.arrival);
         ready.into_iter().map(|(index, _)| index).collect()
@@ -142,6 +161,7 @@ impl<T: Task> Scheduler<T> {
         for slot in self.ready_for(lane) {
             let start = self.runner.sequence(slot).written;
             let end = self.step_end(slot, self.request(slot).prefill_end.min(start + free_rows));
+            let end = self.end_among_images(slot, end);
             if end > start {
                 inputs.push(SlotInput {
                     slot,
@@ -168,10 +188,8 @@ impl<T: Task> Scheduler<T> {
         let finished = if has_more_layers { None } else { self.prefills[lane as usize].take() };
         for index in slots {
             let done = self.runner.sequence(index).tokens.len() + self.partial_tokens(index);
-            if let Some(request) = &mut self.slots[index].request
-                && request.tokens.len() == request.prompt_len
-            {
-                request.task.progress(done);
+            if let Some(request) = &mut self.slots[index].request {
+                request.report_progress(done);
             }
         }
         let Some(Prefill { inputs, .. }) = finished else { return Ok(()) };
@@ -183,7 +201,24 @@ impl<T: Task> Scheduler<T> {
         for SlotInput { slot, tokens, .. } in inputs {
             self.save_checkpoints(*slot, self.runner.sequence(*slot).written + tokens.len())?;
         }
-        let spans = inputs.iter().map(|it| InputSpan { sequence: it.slot, tokens: &it.tokens });
-        self.runner.begin(phase, &Vec::from_iter(spans))
+        let (mut spans, mut images, mut first_row) = (Vec::new(), Vec::new(), 0);
+        for SlotInput { slot, tokens, .. } in inputs {
+            let (request, start) =
+                (self.slots[*slot].request.as_ref(), self.runner.sequence(*slot).written);
+            images.extend(
+                request
+                    .expect("the slot is taken")
+                    .images
+                    .rows(start..start + tokens.len(), first_row),
+            );
+            spans.push(InputSpan { sequence: *slot, tokens });
+            first_row += tokens.len();
+        }
+        self.runner.begin(phase, &spans, &images)?;
+        for &SlotInput { slot, .. } in inputs {
+            let written = self.runner.sequence(slot).written;
+            self.request_mut(slot).images.pass(written);
+        }
+        Ok(())
     }
 }

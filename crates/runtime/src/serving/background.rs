@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use siskin_engine::common_prefix;
+use siskin_engine::{common_prefix, is_image};
 use siskin_text::Chat;
 
 use crate::{Events, Generation, Preparer, Prompt, Request, Scheduler};
@@ -64,12 +64,14 @@ impl BackgroundPrefill {
     /// Submits the oldest prompt to a scheduler that is idle.
     pub fn start(&mut self, preparer: &Preparer, scheduler: &mut Scheduler<Generation>) {
         let Some((tokens, _)) = self.prompts.front() else { return };
+        // It has no images, and so ends at once unless the cache still has all of them.
+        let known = tokens.iter().map(|&token| if is_image(token) { 0 } else { token });
         let request =
-            Request { max_tokens: Some(0), ..Request::new(Prompt::Tokens(tokens.clone())) };
+            Request { max_tokens: Some(0), ..Request::new(Prompt::Tokens(known.collect())) };
         match preparer.prepare(request) {
-            Ok((tokens, mut generation, events)) => {
+            Ok((_, mut generation, events)) => {
                 generation.is_background = true;
-                scheduler.submit(tokens, generation);
+                scheduler.submit(tokens.clone(), generation);
                 self.events = Some(events);
             }
             Err(_) => drop(self.prompts.pop_front()),

@@ -37,8 +37,9 @@ impl Health {
         for ending in endings {
             match ending {
                 Ending::Done => self.failure = None,
+                Ending::Failed(error) if matches!(**error, Error::Image(_)) => {}
                 Ending::Failed(error) => self.failure = Some(error.clone()),
-                Ending::Abandoned => {}
+                Ending::Abandoned | Ending::OutOfMemory(_) => {}
             }
         }
     }

@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 
 use super::activity::{Activity, ActivityReport};
 use super::health::{Health, Unavailable};
-use crate::{Generation, Preparer, SchedulerStats};
+use crate::{EmbeddingJob, Generation, Preparer, SchedulerStats};
 
 /// What it takes to read a model's requests and write its answers.
 pub struct Served {
@@ -118,6 +118,7 @@ impl Drop for Lease {
 pub enum Job {
     /// A prompt's tokens, and its generation.
     Generate(Vec<u32>, Box<Generation>),
+    Embed(EmbeddingJob),
     /// Wakes the worker, since the ledger needs memory from the weights or has some to return.
     Rebalance,
     /// Drops the prefixes in memory if the cache has been cleared. The worker drops the sender when

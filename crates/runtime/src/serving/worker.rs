@@ -10,7 +10,7 @@ use siskin_engine::{Result, Share};
 use super::background::BackgroundPrefill;
 use super::floor::Floor;
 use super::model::{Job, LoadedModel};
-use crate::{Ending, Generation, Scheduler, Task};
+use crate::{EmbeddingJob, Ending, Generation, Scheduler, Task};
 
 /// How long the engine is idle before a background prefill starts. A program sends its next request
 /// at once, and that is done sooner in one step than in two.
@@ -32,7 +32,33 @@ pub struct Worker {
     booked: Vec<(Request, u64)>,
 }
 
-type Request = (Vec<u32>, Box<Generation>);
+enum Request {
+    Generate(Vec<u32>, Box<Generation>),
+    Embed(EmbeddingJob),
+}
+
+impl Request {
+    /// The most that its sequence can grow to.
+    fn tokens(&self) -> usize {
+        match self {
+            Self::Generate(tokens, generation) => {
+                tokens.len().saturating_add(generation.max_tokens())
+            }
+            Self::Embed(_) => usize::MAX,
+        }
+    }
+
+    fn is_abandoned(&self) -> bool {
+        match self {
+            Self::Generate(_, generation) => generation.is_abandoned(),
+            Self::Embed(job) => job.reply.is_closed(),
+        }
+    }
+
+    fn into_generation(self) -> Option<Generation> {
+        if let Self::Generate(_, generation) = self { Some(*generation) } else { None }
+    }
+}
 
 impl Worker {
     /// The model's jobs wait until [`Self::run`]. The scheduler must have this share.
@@ -68,7 +94,8 @@ impl Worker {
         let Self { mut scheduler, jobs, model, floor, unbooked, booked, .. } = self;
         floor.share.withdraw();
         let unsubmitted = unbooked.into_iter().chain(booked.into_iter().map(|it| it.0));
-        let unsubmitted = unsubmitted.map(|(_, generation)| (*generation, Ending::Abandoned));
+        let unsubmitted =
+            unsubmitted.filter_map(|it| Some((it.into_generation()?, Ending::Abandoned)));
         for (generation, ending) in scheduler.abandon().into_iter().chain(unsubmitted) {
             let change = scheduler.guard().files.check().err();
             generation.end(change.map_or(ending, |error| Ending::Failed(Arc::new(error.into()))));
@@ -106,8 +133,9 @@ impl Worker {
             match self.jobs.recv_timeout(timeout.min(self.scheduler.until_rebalance())) {
                 Ok(Job::Generate(tokens, generation)) => {
                     self.background.yield_to(&tokens);
-                    self.unbooked.push_back((tokens, generation));
+                    self.unbooked.push_back(Request::Generate(tokens, generation));
                 }
+                Ok(Job::Embed(job)) => self.unbooked.push_back(Request::Embed(job)),
                 Ok(Job::Refresh(_done)) => self.refresh()?,
                 Ok(Job::Rebalance) => {}
                 Ok(Job::Stop) | Err(RecvTimeoutError::Disconnected) => return Ok(()),
@@ -132,20 +160,22 @@ impl Worker {
             return Ok(());
         }
         self.scheduler.rebalance_idle();
-        while let Some((tokens, generation)) = self.unbooked.pop_front() {
-            if generation.is_abandoned() {
-                generation.end(Ending::Abandoned);
+        while let Some(request) = self.unbooked.pop_front() {
+            if request.is_abandoned() {
+                if let Some(generation) = request.into_generation() {
+                    generation.end(Ending::Abandoned);
+                }
                 if self.unbooked.is_empty() {
                     self.floor.share.withdraw();
                 }
                 continue;
             }
-            let most = tokens.len().saturating_add(generation.max_tokens());
+            let most = request.tokens();
             let Some(kv_limit) = self.floor.claim(self.scheduler.runner(), most, true) else {
-                self.unbooked.push_front((tokens, generation));
+                self.unbooked.push_front(request);
                 break;
             };
-            self.booked.push(((tokens, generation), kv_limit));
+            self.booked.push((request, kv_limit));
             self.scheduler.rebalance_idle();
         }
         if self.booked.is_empty() || !self.floor.share.has_floor() {
@@ -153,9 +183,12 @@ impl Worker {
         }
         // They are submitted even after a failure, so that their clients get the error.
         let refreshed = self.refresh();
-        for ((tokens, generation), kv_limit) in self.booked.drain(..) {
+        for (request, kv_limit) in self.booked.drain(..) {
             self.scheduler.limit_kv(kv_limit);
-            self.scheduler.submit(tokens, *generation);
+            match request {
+                Request::Generate(tokens, generation) => self.scheduler.submit(tokens, *generation),
+                Request::Embed(job) => self.scheduler.submit_embedding(job),
+            }
         }
         refreshed
     }

@@ -1,6 +1,6 @@
 //! Where drafts come from.
 
-use siskin_engine::{Error, Executor, InputSpan, Result};
+use siskin_engine::{Error, Executor, InputSpan, Result, is_image};
 
 use super::Continuation;
 
@@ -82,7 +82,8 @@ impl Drafter for PromptLookup {
             }
         }
         // A source that runs into the present goes on repeating.
-        Draft { tokens: tokens[source..].iter().copied().cycle().take(most).collect(), matched }
+        let following = tokens[source..].iter().copied().cycle().take(most);
+        Draft { tokens: following.take_while(|&token| !is_image(token)).collect(), matched }
     }
 }
 

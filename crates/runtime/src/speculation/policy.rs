@@ -50,14 +50,16 @@ struct Estimates {
     acceptance: [f64; LONGEST_MATCH + 1],
     /// How many samples each of those rests on.
     samples: [f64; LONGEST_MATCH + 1],
+    /// Longer ones count as this. A model's drafts have just one estimate, which then has all the samples.
+    longest: usize,
     /// The time that a drafted row adds, as a share of a step without any.
     row_cost: f64,
 }
 
 impl Estimates {
-    fn new(acceptance: impl Fn(usize) -> f64) -> Self {
+    fn new(longest: usize, acceptance: impl Fn(usize) -> f64) -> Self {
         let (acceptance, samples) = (std::array::from_fn(acceptance), [PRIOR_SAMPLES; _]);
-        Self { acceptance, samples, row_cost: FIRST_ROW_COST }
+        Self { acceptance, samples, longest, row_cost: FIRST_ROW_COST }
     }
 
     /// How many tokens of each draft to verify, with `most` in all, and the speed that this promises. A
@@ -70,8 +72,9 @@ impl Estimates {
         let (mut tokens, mut time) = (drafts.len() as f64, 1.0);
         for _ in 0..most {
             let open = (0..drafts.len()).filter(|&at| depths[at] < drafts[at][1]);
-            let next = open
-                .map(|at| (at, chances[at] * self.acceptance[class(drafts[at][0] + depths[at])]));
+            let next = open.map(|at| {
+                (at, chances[at] * self.acceptance[self.longest.min(drafts[at][0] + depths[at])])
+            });
             let Some((at, chance)) = next.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
             if chance / self.row_cost < margin * tokens / time {
                 break;
@@ -96,8 +99,8 @@ impl Default for Policy {
     fn default() -> Self {
         Self {
             sources: [
-                Estimates::new(|matched| matched as f64 / (matched as f64 + 4.0)),
-                Estimates::new(|_| FIRST_MODEL_ACCEPTANCE),
+                Estimates::new(LONGEST_MATCH, |matched| matched as f64 / (matched as f64 + 4.0)),
+                Estimates::new(0, |_| FIRST_MODEL_ACCEPTANCE),
             ],
             plain_step: None,
             steps_with_drafts: 0,
@@ -138,9 +141,9 @@ impl Policy {
 
     /// Compares a draft with the tokens that were then sampled, up to its first wrong one.
     pub fn record_tokens(&mut self, source: Source, draft: &Draft, sampled: &[u32]) {
-        let Estimates { acceptance, samples, .. } = &mut self.sources[source as usize];
+        let Estimates { acceptance, samples, longest, .. } = &mut self.sources[source as usize];
         for (at, (drafted, sampled)) in draft.tokens.iter().zip(sampled).enumerate() {
-            let class = class(draft.matched + at);
+            let class = (draft.matched + at).min(*longest);
             samples[class] += 1.0;
             let rate = samples[class].recip().max(ACCEPTANCE_RATE);
             acceptance[class] += rate * (f64::from(drafted == sampled) - acceptance[class]);
@@ -168,10 +171,6 @@ impl Policy {
             self.steps_with_drafts += 1;
         }
     }
-}
-
-fn class(matched: usize) -> usize {
-    matched.min(LONGEST_MATCH)
 }
 
 #[cfg(test)]

@@ -65,7 +65,7 @@ pub trait AnyGpu {
 }
 
 /// A [`Backend`] behind a pointer.
-pub trait AnyBackend: Footprint {
+pub trait AnyBackend: Footprint + Send {
     fn for_spec(&self, spec: Arc<Spec>) -> siskin_engine::Result<Box<dyn AnyBackend>>;
 
     fn load_engine(
@@ -78,7 +78,7 @@ pub trait AnyBackend: Footprint {
     ) -> siskin_engine::Result<Box<dyn Runner>>;
 }
 
-impl<B: Backend + 'static> AnyBackend for B {
+impl<B: Backend + Send + 'static> AnyBackend for B {
     fn for_spec(&self, spec: Arc<Spec>) -> siskin_engine::Result<Box<dyn AnyBackend>> {
         Ok(Box::new(Backend::for_spec(self, spec)?))
     }

@@ -23,6 +23,10 @@ fn apply(function: Function, x: f64) -> f64 {
         Function::Sigmoid => sigmoid(x),
         Function::Silu => x * sigmoid(x),
         Function::Gelu => 0.5 * x * (1.0 + (0.797_884_560_8 * (x + 0.044715 * x.powi(3))).tanh()),
+        Function::ExactGelu => {
+            let density = |at: u32| (-(x * (f64::from(at) + 0.5) / 2e3).powi(2) / 2.0).exp();
+            x * (0.5 + (0..2000).map(density).sum::<f64>() * x / 2e3 / std::f64::consts::TAU.sqrt())
+        }
         Function::SigmoidOfRoot => sigmoid(x.signum() * x.abs().max(1e-6).sqrt()),
     }
 }

@@ -130,10 +130,8 @@ impl<'a> Reference<'a> {
         let rope = &self.model.spec.ropes[rope];
         let position = position.saturating_sub(rope.lag);
         for (pair, &frequency) in rope.frequencies.iter().enumerate() {
-            let (first, second) = match rope.pairing {
-                Pairing::Halves => (pair, pair + rope.lanes / 2),
-                Pairing::Neighbours => (2 * pair, 2 * pair + 1),
-            };
+            let first = pair / rope.distance() * 2 * rope.distance() + pair % rope.distance();
+            let second = first + rope.distance();
             let (sine, cosine) = f64::from(position as f32 * frequency).sin_cos();
             let [x, y] = [first, second].map(|lane| head[lane] * f64::from(rope.magnitude));
             (head[first], head[second]) = (x * cosine - y * sine, y * cosine + x * sine);

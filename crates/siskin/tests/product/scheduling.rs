@@ -341,7 +341,7 @@ fn check_yielding<B: Backend + 'static>(open: impl Fn(Arc<Spec>) -> B) {
         let mut engine = runner(&fixture(family).join("hf"), ROOMY, &open);
         engine.step(Phase::Prefill, &[InputSpan { sequence: 2, tokens: &long }]).unwrap();
         let expected = engine.logits(&[59]).unwrap().to_vec();
-        engine.begin(Phase::Prefill, &[InputSpan { sequence: 0, tokens: &long }]).unwrap();
+        engine.begin(Phase::Prefill, &[InputSpan { sequence: 0, tokens: &long }], &[]).unwrap();
         while engine.advance().unwrap() {
             engine.step(Phase::Prefill, &[InputSpan { sequence: 1, tokens: &short }]).unwrap();
             engine.resume(0).unwrap();

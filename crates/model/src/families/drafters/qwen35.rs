@@ -114,7 +114,7 @@ impl Weights {
         let input = graph.project(joined, &[self.join]);
 
         let Attention { norm, shape, key_norm, .. } = self.attention;
-        let normed = graph.norm(input, Some(View::vector(norm, input.lanes)));
+        let normed = graph.norm(input, norm.map(|norm| View::vector(norm, input.lanes)));
         let entry = graph.project(normed, &Vec::from_iter(self.attention.projections().skip(1)));
         self.turn(graph, entry.part(0..shape.kv_width()).grouped(shape.kv_heads), key_norm);
         graph.store_in(KV, entry);

@@ -6,6 +6,15 @@ const SIGMOID = 1u;
 const SILU = 2u;
 const GELU = 3u;
 const SIGMOID_OF_ROOT = 4u;
+const EXACT_GELU = 5u;
+
+// Within 1e-7 (Abramowitz and Stegun, 7.1.26).
+fn normal_cdf(x: f32) -> f32 {
+    let t = 1 / (1 + 0.2316419 * abs(x));
+    let series = (((0.5307027 * t - 0.726576) * t + 0.7107069) * t - 0.14224837) * t + 0.1274148;
+    let tail = series * t * exp(max(-0.5 * x * x, -60.0));
+    return select(1 - tail, tail, x < 0);
+}
 
 fn apply(x: f32) -> f32 {
     switch p.kind {
@@ -13,6 +22,7 @@ fn apply(x: f32) -> f32 {
         case SILU: { return x * sigmoid(x); }
         case GELU: { return x * sigmoid(1.595769 * x * (1 + 0.044715 * x * x)); }
         case SIGMOID_OF_ROOT: { return sigmoid(sign(x) * sqrt(max(abs(x), 1e-6))); }
+        case EXACT_GELU: { return x * normal_cdf(x); }
         default: { return x; }
     }
 }

@@ -1,5 +1,8 @@
 //! Sequences and steps, and the moving of memory between KV, scratch and weights.
 
+mod encoding;
+mod input;
+
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,12 +17,12 @@ use crate::experts::{ExpertCache, RouterData};
 use crate::forward::Forward;
 use crate::plan::extents;
 use crate::profile::Profiler;
-use crate::table::{TOKENS_AT_ONCE, TableReader};
+use crate::table::TableReader;
 use crate::weights::Weights;
 use crate::{
-    Backend, Batch, Breakdown, Compute, Error, Executor, ExpertState, HostMemory, InputSpan,
-    KvCache, KvStore, LOGIT_ROWS, LayerGroup, Monitor, Phase, Plan, Profile, Result, Sequence,
-    Shortlist, Span, Statistics, check_known,
+    Backend, Batch, Breakdown, Compute, Error, Executor, ExpertState, HostMemory, ImageRows,
+    InputSpan, KvCache, KvStore, LOGIT_ROWS, LayerGroup, Monitor, Phase, Plan, Profile, Result,
+    Sequence, Shortlist, Span, Statistics, image_runs,
 };
 
 const DISK_SAMPLE_BYTES: usize = 2_000_000_000;
@@ -62,6 +65,8 @@ pub struct Engine<B: Backend> {
     sequences: Vec<Sequence>,
     ropes: Vec<Rope>,
     table: Option<TableReader>,
+    /// By their numbers among the vectors: an encoder's tables of positions.
+    position_tables: Vec<Vec<f32>>,
     current: Option<Unfinished>,
     /// Each with its residual and its carried values.
     paused: Vec<(Unfinished, Pages)>,
@@ -96,6 +101,10 @@ impl<B: Backend> Engine<B> {
             let reader = Reader::open(&paths, access, reading.checksums.clone())?;
             TableReader::new(table, storage, &vectors, &routers.integers, reader)
         });
+        let mut position_tables = vec![Vec::new(); vectors.len()];
+        for id in spec.encoder.iter().flat_map(|it| it.positions).flat_map(|it| it.1.tables()) {
+            std::mem::swap(&mut position_tables[id.0], &mut vectors[id.0]);
+        }
         let (table, mut compute) = (table.transpose()?, backend.load(vectors, &plan)?);
         let units = (0..storage.units.len()).map(|unit| extents(storage, UnitId(unit))).collect();
         let readers = Readers::start(&paths, units, access, reading.checksums)?;
@@ -120,6 +129,7 @@ impl<B: Backend> Engine<B> {
             plan,
             ropes,
             table,
+            position_tables,
             current: None,
             paused: Vec::new(),
             rows: 1,
@@ -127,15 +137,6 @@ impl<B: Backend> Engine<B> {
             ledger_bytes: 0,
             expert_limit: usize::MAX,
         })
-    }
-
-    fn check(&self, InputSpan { sequence, tokens }: InputSpan) -> Result<()> {
-        let (held, context) = (&self.sequences[sequence], self.plan.context);
-        assert_eq!(held.written, held.tokens.len(), "the sequence was truncated");
-        if held.written + tokens.len() > context {
-            return Err(Error::ContextFull { tokens: held.written + tokens.len(), context });
-        }
-        check_known(tokens.iter().copied(), self.forward.spec.vocabulary)
     }
 
     /// Frees what the sequences, and `more_bytes` beside them, are about to take, so that the
@@ -186,34 +187,8 @@ impl<B: Backend> Engine<B> {
         Ok(())
     }
 
-    /// Gives each row of the batch its rows of the table, if there is one.
-    fn look_up(&mut self, batch: &Batch) -> Result<()> {
-        let (Some(reader), Some(table)) = (&self.table, &self.forward.spec.table) else {
-            return Ok(());
-        };
-        let integers = &self.forward.weights.experts.routers.integers;
-        for Span { sequence, rows, first_position } in
-            batch.runs(0..batch.rows(), |_| TOKENS_AT_ONCE)
-        {
-            let held = &self.sequences[sequence].tokens;
-            let first_row = rows.start - (first_position - held.len());
-            let wanted = rows.clone().flat_map(|row| {
-                table.rows(
-                    integers,
-                    held.iter().chain(&batch.tokens[first_row..=row]).rev().copied(),
-                )
-            });
-            self.forward.compute.write_rows(
-                table.to,
-                rows.start,
-                &reader.read(&Vec::from_iter(wanted))?,
-            )?;
-        }
-        Ok(())
-    }
-
     fn enter(&mut self, batch: &Batch, more_bytes: usize) -> Result<()> {
-        (self.rows, self.forward.is_drafting) = (batch.rows(), false);
+        (self.rows, self.forward.is_drafting) = (batch.capacity, false);
         self.divide(more_bytes);
         self.forward.compute.begin(batch)?;
         self.forward.weights.dense.fill()
@@ -235,7 +210,7 @@ impl<B: Backend> Executor for Engine<B> {
         B::PHASES_AGREE
     }
 
-    fn begin(&mut self, phase: Phase, inputs: &[InputSpan]) -> Result<()> {
+    fn begin(&mut self, phase: Phase, inputs: &[InputSpan], images: &[ImageRows]) -> Result<()> {
         inputs.iter().try_for_each(|&input| self.check(input))?;
         self.pause()?;
         let (mut tokens, mut spans) = (Vec::new(), Vec::new());
@@ -250,11 +225,15 @@ impl<B: Backend> Executor for Engine<B> {
         assert!((1..=self.plan.chunk).contains(&tokens.len()), "the step fits the plan");
 
         let hidden_size = self.forward.spec.hidden_size;
-        let batch = Batch::new::<B>(phase, hidden_size, tokens, spans, &self.ropes, 0);
+        let mut batch = Batch::new(phase, hidden_size, tokens, spans);
+        self.rotate(&mut batch, 0);
+        if self.forward.spec.longest_block > 0 {
+            batch.blocks = image_runs(&batch.tokens).collect();
+        }
         self.enter(&batch, 0)?;
         self.look_up(&batch)?;
         self.forward.weights.experts.begin(&self.forward.spec, &batch);
-        self.forward.embed(&batch)?;
+        self.forward.embed(&batch, images)?;
         self.current = Some(Unfinished { batch, layer: 0 });
         Ok(())
     }
@@ -289,6 +268,9 @@ impl<B: Backend> Executor for Engine<B> {
             self.current = Some(Unfinished { batch, layer: layer + 1 });
             return Ok(true);
         }
+        if self.forward.spec.encoder.is_some() {
+            return self.forward.finish_encoding(&batch).map(|()| false);
+        }
         let as_prefilled = batch.phase == Phase::Prefill || B::PHASES_AGREE;
         for span in batch.spans {
             self.sequences[span.sequence].extend(&batch.tokens[span.rows], as_prefilled);
@@ -318,11 +300,11 @@ impl<B: Backend> Executor for Engine<B> {
                 first_position: end - 1,
             });
         }
-        let (phase, lead) = (Phase::Decode, usize::from(!drafter.advances));
-        let batch = Batch::new::<B>(phase, drafter.hidden_size, tokens, spans, &self.ropes, lead);
+        let mut batch = Batch::new(Phase::Decode, drafter.hidden_size, tokens, spans);
+        self.rotate(&mut batch, usize::from(!drafter.advances));
         self.enter(&batch, 0)?;
         self.forward.is_drafting = true;
-        self.forward.embed(&batch)?;
+        self.forward.embed(&batch, &[])?;
         (drafter.first_layer..spec.layers.len())
             .try_for_each(|layer| self.forward.layer(layer, &batch))
     }
