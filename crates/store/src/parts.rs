@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use siskin_model::{Checkpoint, Folder, LocalFolder, describe};
+use siskin_model::{Checkpoint, Folder, LocalFolder, describe, sees_images};
 use siskin_pager::Checksums;
 
 use crate::contents::Contents;
@@ -136,5 +136,10 @@ pub(crate) fn repair_part(model: &Path, part: Part, reporter: &Reporter) -> Resu
 }
 
 fn contents(model: &Path, part: Part) -> Result<Contents> {
-    Ok(Contents::Part(part, describe(&Location::at(model)?.checkpoint()?)?.into()))
+    let checkpoint = Location::at(model)?.checkpoint()?;
+    let (spec, storage) = describe(&checkpoint)?;
+    match part {
+        Part::Vision if !sees_images(&spec, &checkpoint) => Err(Error::Blind),
+        _ => Ok(Contents::Part(part, (spec, storage).into())),
+    }
 }
