@@ -26,7 +26,8 @@ pub struct Message {
     pub role: String,
     /// Plain text. It cannot spell a control token.
     pub content: String,
-    /// They stand before the text, and need a model that was loaded with `LoadOptions::vision`.
+    /// They stand before the text, and need a model that was loaded with
+    /// [`LoadOptions::vision`](crate::LoadOptions::vision).
     pub images: Vec<Image>,
     /// Those that the assistant made after its text.
     pub calls: Vec<ToolCall>,

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
+use siskin_model::IMAGE_TOKENS;
 use siskin_store::settings::{AppSettings, LoadSettings};
 
 use crate::{
@@ -37,6 +38,8 @@ pub struct Settings {
     pub device: Option<Device>,
     /// As [`LoadOptions::threads`].
     pub threads: Option<NonZero<usize>>,
+    /// As [`LoadOptions::image_tokens`].
+    pub image_tokens: Option<NonZero<usize>>,
     /// As [`ServeOptions::keep_alive`](crate::ServeOptions::keep_alive).
     #[serde(deserialize_with = "keep_alive")]
     pub keep_alive: Option<Duration>,
@@ -126,6 +129,7 @@ impl Settings {
         options.context = self.context.map(NonZero::get).or(options.context);
         options.device = self.device.unwrap_or(options.device);
         options.threads = self.threads.map(NonZero::get).or(options.threads);
+        options.image_tokens = self.image_tokens.map(NonZero::get).or(options.image_tokens);
         options.system = self.system.clone().or(options.system.take()).filter(|it| !it.is_empty());
         options.sampling =
             Sampling { temperature, top_k, top_p, min_p, repeat_penalty }.or(options.sampling);
@@ -140,6 +144,7 @@ impl Settings {
             context: options.context.and_then(NonZero::new),
             device: Some(options.device).filter(|&device| device != Device::Auto),
             threads: options.threads.and_then(NonZero::new),
+            image_tokens: options.image_tokens.and_then(NonZero::new),
             system: options.system.clone(),
             temperature,
             top_k,
@@ -177,7 +182,7 @@ impl Settings {
             time => format!("{time:?}"),
         };
         fill!(|bytes: &u64| format!("{} MiB", bytes >> 20); memory, gpu_memory);
-        fill!(ToString::to_string; context, device, threads, temperature, top_k, top_p, min_p, repeat_penalty);
+        fill!(ToString::to_string; context, device, threads, image_tokens, temperature, top_k, top_p, min_p, repeat_penalty);
         fill!(time; keep_alive);
         fill!(|text: &String| format!("{} characters", text.chars().count()); system);
     }
@@ -188,6 +193,10 @@ impl Settings {
         let sampling =
             GenerateOptions { temperature, top_p, min_p, repeat_penalty, ..Default::default() };
         sampling.validate().map_err(|error| error.to_string().replace("GenerateOptions::", ""))?;
+        if let Some(tokens) = self.image_tokens.filter(|it| !IMAGE_TOKENS.contains(&it.get())) {
+            let (least, most) = IMAGE_TOKENS.into_inner();
+            return Err(format!("`image_tokens` is {tokens}, and must be from {least} to {most}."));
+        }
         self.models.iter().try_for_each(|(name, model)| match model.models.is_empty() {
             true => model.check().map_err(|problem| format!("for `{name}`, {problem}")),
             false => Err(format!("`{name}` cannot have `models` of its own.")),

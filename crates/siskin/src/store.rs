@@ -3,6 +3,7 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use siskin_model::{Checkpoint, Spec, describe};
 use siskin_store::settings::AppSettings;
 use siskin_store::{Found, Installed, Location, Part, Progress, Reporter, Stage};
 
@@ -11,7 +12,7 @@ use crate::backends::Checks;
 use crate::files::name_of;
 use crate::load::Described;
 use crate::memory::Memory;
-use crate::{Error, ErrorKind, LoadOptions, Plan, Result};
+use crate::{Error, ErrorKind, LoadOptions, Plan, Result, Sight};
 
 /// The folder of installed models.
 #[derive(Clone, Debug)]
@@ -232,6 +233,17 @@ impl Store {
         reporting(on_progress, pull).map_err(Internal::public)
     }
 
+    /// Whether the model at this path takes images, and has its encoder. This reads its headers.
+    pub fn sight(&self, path: &Path) -> Result<Sight> {
+        let (location, checkpoint, spec) = headers(path)?;
+        Ok(crate::vision::sight_at(&location, &spec, &checkpoint))
+    }
+
+    /// Whether it makes embeddings, and no answers. This reads its headers too.
+    pub fn embeds(&self, path: &Path) -> Result<bool> {
+        Ok(headers(path)?.2.embedder.is_some())
+    }
+
     /// Reads an installed model whole, and returns what is damaged. [`Self::pull`] repairs that.
     pub fn verify(
         &self,
@@ -266,6 +278,13 @@ impl Store {
         };
         described?.on_device(options, Checks::None, |planned| Ok(planned.summary))
     }
+}
+
+fn headers(path: &Path) -> Result<(Location, Checkpoint, Spec)> {
+    let location = Location::at(path).map_err(Internal::public)?;
+    let checkpoint = location.checkpoint().map_err(Internal::public)?;
+    let (spec, _) = describe(&checkpoint).map_err(Internal::public)?;
+    Ok((location, checkpoint, spec))
 }
 
 fn reporting<T>(

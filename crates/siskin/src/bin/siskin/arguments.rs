@@ -120,6 +120,12 @@ pub struct LoadFlags {
     #[arg(long, default_value = "exact", help_heading = "Loading")]
     #[arg(value_parser = one_of([("exact", Routing::Exact), ("cached", Routing::Cached)]))]
     routing: Routing,
+    /// Load the vision encoder from the start [default: at the first image]
+    #[arg(long, help_heading = "Loading")]
+    pub vision: bool,
+    /// The most tokens for an image: more show more detail, and take longer [default: a few hundred]
+    #[arg(long, value_name = "N", help_heading = "Loading")]
+    image_tokens: Option<NonZero<usize>>,
     /// A Jinja chat template for this model, in place of its own
     #[arg(long, value_name = "FILE", value_parser = text_of, requires = "model", help_heading = "Loading")]
     pub chat_template: Option<String>,
@@ -138,6 +144,7 @@ impl LoadFlags {
         (settings.memory, settings.gpu_memory) = (self.memory, self.gpu_memory);
         (settings.context, settings.device, settings.threads) =
             (self.context, self.device, self.threads);
+        settings.image_tokens = self.image_tokens;
         settings
     }
 
@@ -152,14 +159,17 @@ impl LoadFlags {
             io,
             draft,
             routing,
+            vision,
+            image_tokens,
             chat_template,
             no_config,
         } = self;
         memory.or(*gpu_memory).is_some()
-            || context.or(*threads).is_some()
+            || context.or(*threads).or(*image_tokens).is_some()
             || device.is_some()
             || (*io, *draft, *routing) != Default::default()
             || chat_template.is_some()
+            || *vision
             || *no_config
     }
 
@@ -186,6 +196,7 @@ impl LoadFlags {
         options.io = self.io;
         options.draft = self.draft;
         options.routing = self.routing;
+        options.vision = self.vision;
         options.store = Store::open().ok();
         options.chat_template = self.chat_template.clone();
         options
@@ -206,6 +217,9 @@ pub struct Run {
     /// A text file to put before the first message; may be given more than once
     #[arg(long, value_name = "FILE", conflicts_with = "raw")]
     pub attach: Vec<PathBuf>,
+    /// A PNG, JPEG, WebP or GIF to show with the first message; may be given more than once
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    pub image: Vec<PathBuf>,
     /// Continue the text as it is, without the chat template
     #[arg(long, conflicts_with_all = ["system", "messages"])]
     pub raw: bool,

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use siskin::{Completion, Event, GenerateOptions, Model, Prompt, RunningServer, Store};
+use siskin::{Completion, Event, GenerateOptions, Model, Prompt, RunningServer, Sight, Store};
 
 use crate::arguments::LoadFlags;
 use crate::{Result, models, note, processes};
@@ -23,11 +23,12 @@ pub enum Engine {
 pub type Forgotten = (usize, bool);
 
 impl Engine {
-    /// Also returns the model's default system prompt.
+    /// One that `sees` has its vision encoder. Also returns the model's default system prompt.
     pub fn open(
         path: &Path,
         flags: &LoadFlags,
         chats: bool,
+        sees: bool,
         quiet: bool,
     ) -> Result<(Self, Option<String>)> {
         let mut options = flags.options_for(&path.to_string_lossy())?;
@@ -50,7 +51,13 @@ impl Engine {
             ));
         }
         options.checkpoints = chats;
+        options.vision |= sees;
         Ok((Self::Own(models::load_at(path, &options, quiet)?.into()), options.system))
+    }
+
+    /// A server loads an encoder by itself.
+    pub fn lacks_encoder(&self) -> bool {
+        matches!(self, Self::Own(model) if model.plan().vision != Sight::Loaded)
     }
 
     pub fn device(&self) -> String {

@@ -6,14 +6,17 @@ use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::de::{self, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use siskin::{Attachment, Message, decode_text};
+use siskin::{Attachment, Image, Message, decode_text};
 
 use crate::{Result, note};
 
 /// More than the longest context of any model holds. Any budget has room for an input of this size.
 const MAX_BYTES: usize = 8 << 20;
+/// Of the image files of one message, which are read before there is a budget.
+const MAX_IMAGE_BYTES: usize = 64 << 20;
 /// What a message counts for beside its text.
 const MESSAGE_BYTES: usize = 128;
 
@@ -59,6 +62,21 @@ pub fn text(path: &Path) -> Result<String> {
 pub fn attachment(path: &Path) -> Result<Attachment> {
     let name = path.file_name().unwrap_or_default().to_string_lossy().into();
     Ok(Attachment { name, text: text(path)?.replace("\r\n", "\n") })
+}
+
+/// Adds an image to those of a message.
+pub fn add_image(images: &mut Vec<Image>, path: &Path) -> Result {
+    let image = Image::open(path)?;
+    let bytes: usize = images.iter().chain([&image]).map(|it| it.bytes().len()).sum();
+    if images.len() == Image::MAX_COUNT || bytes > MAX_IMAGE_BYTES {
+        let (count, size) = (Image::MAX_COUNT, MAX_IMAGE_BYTES >> 20);
+        return Err(format!(
+            "a message may have {count} images, of {size} MiB in all. Send fewer."
+        )
+        .into());
+    }
+    images.push(image);
+    Ok(())
 }
 
 /// JSON as it is, or the name of a file of it.
@@ -111,6 +129,58 @@ pub fn messages(path: &Path) -> Result<Vec<Message>> {
     })?)
 }
 
+/// A message's text, or OpenAI's list of parts, as in the app's exports.
+struct Content(Message);
+
+impl<'de> Deserialize<'de> for Content {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> std::result::Result<Self, D::Error> {
+        json.deserialize_any(Self(Message::new("", "")))
+    }
+}
+
+impl<'de> Visitor<'de> for Content {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.write_str("a string, or a list of parts")
+    }
+
+    fn visit_str<E>(self, text: &str) -> std::result::Result<Self, E> {
+        Ok(Self(Message::new("", text)))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut parts: A) -> std::result::Result<Self, A::Error> {
+        #[derive(Deserialize)]
+        struct Part {
+            text: Option<String>,
+            image_url: Option<Address>,
+        }
+        #[derive(Deserialize)]
+        struct Address {
+            url: String,
+        }
+        let Message { content, images, .. } = &mut self.0;
+        while let Some(part) = parts.next_element()? {
+            match part {
+                Part { image_url: Some(Address { url }), .. } => {
+                    images.push(inline_image(&url, images.len() + 1).map_err(de::Error::custom)?)
+                }
+                Part { text: Some(text), .. } if content.is_empty() => *content = text,
+                Part { text: Some(text), .. } => content.extend(["\n", &text]),
+                _ => return Err(de::Error::custom("a part has neither `text` nor `image_url`")),
+            }
+        }
+        Ok(self)
+    }
+}
+
+fn inline_image(url: &str, number: usize) -> Result<Image> {
+    let name = format!("a message's image {number}");
+    let data = url.strip_prefix("data:").and_then(|rest| rest.split_once(";base64,"));
+    let bytes = data.and_then(|(_, data)| BASE64_STANDARD.decode(data).ok());
+    Ok(Image::new(bytes.ok_or(format!("{name} is not a data: URL in base64"))?, name)?)
+}
+
 /// Reads messages one by one, counts their bytes, and stops at the limit.
 struct Messages<'a>(&'a mut usize);
 
@@ -139,11 +209,11 @@ impl<'de> Visitor<'de> for Messages<'_> {
         #[derive(Deserialize)]
         struct Entry {
             role: String,
-            content: String,
+            content: Content,
         }
         let mut messages = Vec::new();
-        while let Some(Entry { role, content }) = list.next_element()? {
-            let message = Message::new(role, content);
+        while let Some(Entry { role, content: Content(mut message) }) = list.next_element()? {
+            message.role = role;
             *self.0 += bytes_of(&message);
             if *self.0 > MAX_BYTES {
                 return Err(de::Error::custom("too large"));

@@ -15,6 +15,7 @@ mod progress;
 mod reports;
 mod run;
 mod serve;
+mod vision;
 #[cfg(windows)]
 #[allow(unsafe_code)]
 mod windows;

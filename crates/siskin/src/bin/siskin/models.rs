@@ -19,10 +19,12 @@ pub fn pull(arguments: Pull) -> Result {
     options.quantize = arguments.quantize.unwrap_or_default();
     [options.drafter, options.vision] = [arguments.drafter, arguments.vision]
         .map(|flag| flag.map(|source| source.map_or(PartSource::Usual, PartSource::Given)));
+    let store = Store::open()?;
     let InstalledModel { name, bytes, path, .. } =
-        fetch(&Store::open()?, &arguments.source, &options, false)?;
+        fetch(&store, &arguments.source, &options, false)?;
+    let command = if store.embeds(&path)? { "serve" } else { "run" };
     note(format_args!(
-        "{name} ({}) is in {}. Try: siskin run {name}",
+        "{name} ({}) is in {}. Try: siskin {command} {name}",
         DecimalBytes(bytes),
         path.display()
     ));
@@ -76,6 +78,23 @@ pub fn find(model: &str, quiet: bool) -> Result<PathBuf> {
         Some(path) => Ok(path),
         None => Ok(fetch(&Store::open()?, model, &PullOptions::default(), quiet)?.path),
     }
+}
+
+/// The same for one that is to answer. An embedding model of the catalog is refused before its pull.
+pub fn find_for_answers(model: &str, quiet: bool) -> Result<PathBuf> {
+    let store = store_for(model)?;
+    let is_listed = Store::catalog().iter().any(|it| it.embeds && it.name == model);
+    if !is_listed || store.find(model)?.is_some() {
+        let path = find(model, quiet)?;
+        if !store.embeds(&path)? {
+            return Ok(path);
+        }
+    }
+    Err(format!(
+        "{model} makes embeddings, and no answers. Start `siskin serve {model}`, and send texts to \
+         /v1/embeddings."
+    )
+    .into())
 }
 
 /// A model that is given by its path needs no data folder.
@@ -161,7 +180,7 @@ fn outlook(model: &CatalogModel, resources: &Resources) -> String {
     }
 }
 
-fn size(bytes: u64) -> String {
+pub fn size(bytes: u64) -> String {
     match bytes {
         ..1_000_000_000 => DecimalBytes(bytes).to_string(),
         _ => format!("{:.1} GB", bytes as f64 / 1e9),

@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::num::NonZero;
 
 use serde::Serialize;
-use siskin::{DeviceInfo, Devices, Plan, PlanParts, Setting};
+use siskin::{DeviceInfo, Devices, Plan, PlanParts, Setting, Sight};
 
 use crate::{Result, arguments, input, models};
 
@@ -47,6 +47,13 @@ pub fn plan(arguments::Plan { load, parallel, json }: arguments::Plan) -> Result
             writeln!(stdout(), "Its drafter would not repay its memory, and is left out.")?
         }
         None => {}
+    }
+    match plan.vision {
+        Sight::Loaded => writeln!(stdout(), "The plan includes its vision encoder.")?,
+        Sight::NotLoaded => {
+            writeln!(stdout(), "Its vision encoder is left out. --vision plans with it.")?
+        }
+        _ => {}
     }
     let mut dense = match plan.streamed_dense_bytes {
         0 => "all that every token uses".into(),

@@ -1,6 +1,7 @@
 //! `run`: one answer, or a chat.
 
 use std::io::{self, IsTerminal};
+use std::sync::atomic::AtomicBool;
 
 use siskin::{Conversation, ErrorKind, GenerateOptions, Message, Prompt, Store};
 
@@ -8,7 +9,7 @@ use crate::answer::Answerer;
 use crate::arguments::{Run, SamplingFlags};
 use crate::chat::Chat;
 use crate::engine::Engine;
-use crate::{Result, input, models};
+use crate::{Result, input, models, vision};
 
 pub fn run(arguments: Run) -> Result {
     let Run {
@@ -16,6 +17,7 @@ pub fn run(arguments: Run) -> Result {
         prompt,
         continues,
         attach,
+        image,
         raw,
         system,
         messages: file,
@@ -31,6 +33,8 @@ pub fn run(arguments: Run) -> Result {
     options.validate()?;
 
     let files = attach.iter().map(|path| input::attachment(path)).collect::<Result<Vec<_>>>()?;
+    let mut images = Vec::new();
+    image.iter().try_for_each(|path| input::add_image(&mut images, path))?;
     let mut messages = Vec::from_iter(system.map(|system| Message::new("system", system)));
     messages.extend(file.as_deref().map(input::messages).transpose()?.into_iter().flatten());
     // Raw text is continued exactly as it is.
@@ -52,6 +56,8 @@ pub fn run(arguments: Run) -> Result {
         );
     } else if !files.is_empty() && prompt.is_none() && !chats {
         return Err("--attach needs a message. Give one as an argument, or pipe it in.".into());
+    } else if !images.is_empty() && prompt.is_none() && !(chats && io::stdin().is_terminal()) {
+        return Err("--image needs a message. Give one as an argument, or pipe it in.".into());
     } else if prompt.as_deref() == Some("") || chats && (raw || !io::stdin().is_terminal()) {
         return Err(match file {
             Some(_) => {
@@ -65,17 +71,21 @@ pub fn run(arguments: Run) -> Result {
     let saved = continues.then(latest_conversation).transpose()?;
     let model = model.or_else(|| saved.as_ref()?.model().map(String::from));
     let model = model.ok_or("that chat has no answer yet. Name a model for it.")?;
-    let path = models::find(&model, quiet)?;
-    let (engine, default_system) = Engine::open(&path, &load, chats, quiet)?;
+    let path = models::find_for_answers(&model, quiet)?;
+    let sees = load.vision || !images.is_empty() || messages.iter().any(|it| !it.images.is_empty());
+    if sees {
+        vision::provide(&path, quiet, &AtomicBool::new(false))?;
+    }
+    let (engine, default_system) = Engine::open(&path, &load, chats, sees, quiet)?;
     if saved.is_none() && messages.first().is_none_or(|first| first.role != "system") {
         messages.splice(..0, default_system.map(|text| Message::new("system", text)));
     }
     let mut answerer = Answerer { engine, options, quiet, is_private: !chats };
     match prompt {
-        None if chats => Chat::new(answerer, load, path, saved, messages, files).run(),
+        None if chats => Chat::new(answerer, load, path, saved, messages, files, images).run(),
         Some(text) if raw => answerer.answer_once(Prompt::Raw(&text)),
         prompt => {
-            messages.extend(prompt.map(|text| Message::new("user", text)));
+            messages.extend(prompt.map(|text| Conversation::question(&text, &[], &images)));
             answer_conversation(answerer, messages)
         }
     }

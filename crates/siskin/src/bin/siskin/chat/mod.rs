@@ -9,19 +9,22 @@ use std::time::Duration;
 use console::style;
 use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Cmd, Config, DefaultEditor, KeyCode, KeyEvent, Modifiers};
-use siskin::{Attachment, Completion, Conversation, ErrorKind, Finish, Message, Prompt, Store};
+use siskin::{
+    Attachment, Completion, Conversation, ErrorKind, Finish, Image, Message, Prompt, Store,
+};
 
 use crate::answer::{Answerer, dim_note};
 use crate::arguments::LoadFlags;
 use crate::engine::Engine;
 use crate::reports::mebibytes;
-use crate::{Result, input, message_of, models, note};
+use crate::{Result, input, message_of, models, note, vision};
 
 const HELP: &str = "\
 /system TEXT      Set the system message. Alone it shows it, and /system off removes it
 /set NAME VALUE   Set the temperature or the like. Alone it shows them all
 /model NAME       Go on with another model. Alone it shows this one
 /attach FILE      Put a text file before the next message. /attach off drops those
+/image FILE       Show an image with the next message. /image off drops those
 /clear            Begin a new conversation
 /stats            Show the context, the memory and the last answer's speed
 /help             Show this
@@ -48,6 +51,7 @@ pub struct Chat {
     saved: Conversation,
     /// For the next message.
     files: Vec<Attachment>,
+    images: Vec<Image>,
     last: Option<Completion>,
     /// A chat does without one that cannot be written.
     store: Option<Store>,
@@ -78,6 +82,21 @@ fn command(line: &str) -> Option<(&str, &str)> {
     (!word.is_empty() && word.chars().all(char::is_alphabetic)).then(|| (word, rest.trim()))
 }
 
+/// Takes a path as a terminal writes one that is dropped on it, too.
+fn typed_path(text: &str) -> PathBuf {
+    let unquoted = text.trim_matches(['"', '\'']).replace("\\ ", " ");
+    let in_home =
+        unquoted.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    if Path::new(text).exists() { text.into() } else { in_home.unwrap_or(unquoted.into()) }
+}
+
+fn note_waiting<'a>(names: impl Iterator<Item = &'a str>, none: &str) {
+    match Vec::from_iter(names).join(", ") {
+        names if names.is_empty() => dim_note(none),
+        names => dim_note(format_args!("The next message will have {names}.")),
+    }
+}
+
 fn report(error: &(dyn std::error::Error + 'static), remark: &str) {
     let line = format!("{} {} {remark}", style("error:").for_stderr().red(), message_of(error));
     note(line.trim_end());
@@ -92,6 +111,7 @@ impl Chat {
         saved: Option<Conversation>,
         given: Vec<Message>,
         files: Vec<Attachment>,
+        images: Vec<Image>,
     ) -> Self {
         let mut saved = saved.unwrap_or_default();
         saved.complete(&mut answerer.options);
@@ -102,7 +122,7 @@ impl Chat {
         messages.splice(..0, given);
         let store =
             Store::open().ok().filter(|store| std::fs::create_dir_all(store.home()).is_ok());
-        Self { answerer, flags, path, messages, saved, files, last: None, store }
+        Self { answerer, flags, path, messages, saved, files, images, last: None, store }
     }
 
     pub fn run(mut self) -> Result {
@@ -150,6 +170,7 @@ impl Chat {
             ("model", "") => note(self.whereabouts()),
             ("model", name) => self.change_model(name)?,
             ("attach", path) => self.attach(path)?,
+            ("image", path) => self.show(path)?,
             (other, _) => note(format_args!(
                 "There is no /{other}. /help lists the commands, and a space before it sends it."
             )),
@@ -200,20 +221,32 @@ impl Chat {
         }
         // Every later prompt holds it too.
         self.answerer.is_private |= is_private;
-        self.messages.push(Conversation::question(text, &self.files, &[]));
+        if let Err(error) = self.prepare_for_images() {
+            let remedy = if self.images.is_empty() {
+                "/clear drops the earlier"
+            } else {
+                "/image off drops its"
+            };
+            report(&*error, &format!("The message was not sent. {remedy} images."));
+            return Ok(());
+        }
+        self.messages.push(Conversation::question(text, &self.files, &self.images));
         let completion = match self.answer() {
             Ok(completion) => completion,
             Err(error) => {
                 self.messages.pop();
                 let kind = error.downcast_ref().map(siskin::Error::kind);
                 let is_own = matches!(self.answerer.engine, Engine::Own(_));
-                if is_own && !matches!(kind, Some(ErrorKind::ContextFull | ErrorKind::InvalidInput))
-                {
+                let is_input =
+                    matches!(kind, Some(ErrorKind::ContextFull | ErrorKind::InvalidInput));
+                if is_own && !is_input && self.images.is_empty() {
                     return Err(error);
                 }
-                let drops =
+                let files =
                     if self.files.is_empty() { "" } else { " /attach off drops its files." };
-                report(&*error, &format!("The message was not sent.{drops}"));
+                let images =
+                    if self.images.is_empty() { "" } else { " /image off drops its images." };
+                report(&*error, &format!("The message was not sent.{files}{images}"));
                 return Ok(());
             }
         };
@@ -225,9 +258,10 @@ impl Chat {
             if completion.finish == Finish::Cancelled {
                 dim_note("Stopped.");
             }
-            let files = std::mem::take(&mut self.files);
+            let (files, images) =
+                (std::mem::take(&mut self.files), std::mem::take(&mut self.images));
             if !is_private {
-                self.saved.push_exchange(text, &files, &[], &self.name(), &completion);
+                self.saved.push_exchange(text, &files, &images, &self.name(), &completion);
                 self.save();
             }
         }
@@ -278,43 +312,64 @@ impl Chat {
         self.messages.splice(..usize::from(current.is_some()), new);
     }
 
-    /// If the other cannot be loaded, this one is loaded again.
     fn change_model(&mut self, name: &str) -> Result {
-        let (path, quiet) = (models::find(name, self.answerer.quiet)?, self.answerer.quiet);
-        self.answerer.engine = Engine::Absent;
-        self.flags.chat_template.take_if(|_| path != self.path);
-        match Engine::open(&path, &self.flags, true, quiet) {
-            Ok((engine, _)) => (self.answerer.engine, self.path) = (engine, path),
-            Err(error) => {
-                report(&*error, "");
-                self.answerer.engine = Engine::open(&self.path, &self.flags, true, quiet)?.0;
-            }
+        let path = models::find_for_answers(name, self.answerer.quiet)?;
+        if path != self.path {
+            (self.flags.chat_template, self.flags.vision) = (None, false);
         }
+        self.load(path, false).unwrap_or_else(|error| report(&*error, ""));
         dim_note(self.whereabouts());
         Ok(())
     }
 
-    /// Takes a path as a terminal writes one that is dropped on it, too.
+    /// If that fails, the present model is loaded again.
+    fn load(&mut self, path: PathBuf, sees: bool) -> Result {
+        let open =
+            |path: &Path, sees| Engine::open(path, &self.flags, true, sees, self.answerer.quiet);
+        self.answerer.engine = Engine::Absent;
+        match open(&path, sees) {
+            Ok((engine, _)) => (self.answerer.engine, self.path) = (engine, path),
+            Err(error) => {
+                self.answerer.engine = open(&self.path, false).map_or(Engine::Absent, |it| it.0);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Loads the model again with its encoder, at the first prompt that has an image.
+    fn prepare_for_images(&mut self) -> Result {
+        let has_images =
+            !self.images.is_empty() || self.messages.iter().any(|it| !it.images.is_empty());
+        if has_images && self.answerer.engine.lacks_encoder() {
+            vision::provide(&self.path, self.answerer.quiet, &INTERRUPTED)?;
+            self.load(self.path.clone(), true)?;
+        }
+        Ok(())
+    }
+
     fn attach(&mut self, text: &str) -> Result {
         if text == "off" {
             self.files.clear();
         } else if !text.is_empty() {
-            let unquoted = text.trim_matches(['"', '\'']).replace("\\ ", " ");
-            let in_home =
-                unquoted.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-            let path = if Path::new(text).exists() {
-                text.into()
-            } else {
-                in_home.unwrap_or(unquoted.into())
-            };
-            self.files.push(input::attachment(&path)?);
+            self.files.push(input::attachment(&typed_path(text))?);
             let together = [Conversation::question("", &self.files, &[])];
             input::check_size(&together, None).inspect_err(|_| drop(self.files.pop()))?;
         }
-        match Vec::from_iter(self.files.iter().map(|file| &*file.name)).join(", ") {
-            names if names.is_empty() => dim_note("No file is attached."),
-            names => dim_note(format_args!("The next message will have {names}.")),
+        note_waiting(self.files.iter().map(|file| &*file.name), "No file is attached.");
+        Ok(())
+    }
+
+    fn show(&mut self, text: &str) -> Result {
+        if text == "off" {
+            self.images.clear();
+        } else if !text.is_empty() {
+            input::add_image(&mut self.images, &typed_path(text))?;
+            INTERRUPTED.store(false, Ordering::Relaxed);
+            vision::provide(&self.path, self.answerer.quiet, &INTERRUPTED)
+                .inspect_err(|_| drop(self.images.pop()))?;
         }
+        note_waiting(self.images.iter().map(Image::name), "No image is attached.");
         Ok(())
     }
 
