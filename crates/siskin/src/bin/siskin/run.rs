@@ -45,7 +45,11 @@ pub fn run(arguments: Run) -> Result {
         (Some(piped), Some(prompt)) => Some(piped + "\n\n" + &prompt),
         (piped, prompt) => piped.or(prompt),
     };
-    let prompt = prompt.map(|text| Conversation::question(&text, &files, &[]).content);
+    // The least budget has no room for the copies that this makes of a huge text.
+    let prompt = prompt.map(|text| match files.is_empty() {
+        true => text,
+        false => Conversation::question(&text, &files, &[]).content,
+    });
     input::check_size(&messages, prompt.as_deref())?;
     // A saved conversation that ends with an answer goes on as a chat.
     let is_answered = messages.last().is_some_and(|last| last.role == "assistant");
@@ -85,7 +89,11 @@ pub fn run(arguments: Run) -> Result {
         None if chats => Chat::new(answerer, load, path, saved, messages, files, images).run(),
         Some(text) if raw => answerer.answer_once(Prompt::Raw(&text)),
         prompt => {
-            messages.extend(prompt.map(|text| Conversation::question(&text, &[], &images)));
+            if let Some(text) = prompt {
+                let mut question = Message::new("user", text);
+                question.images = images;
+                messages.push(question);
+            }
             answer_conversation(answerer, messages)
         }
     }
