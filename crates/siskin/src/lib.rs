@@ -101,7 +101,7 @@ pub use siskin_model::decode_text;
 #[doc(inline)]
 pub use siskin_runtime::Sight;
 pub use store::{
-    Damage, FoundModel, InstalledModel, PartSource, PullOptions, PullProgress, PullStage, Quantize,
-    Store,
+    Abilities, Damage, FoundModel, InstalledModel, PartSource, PullOptions, PullProgress,
+    PullStage, Quantize, Store,
 };
 pub use tools::{Tool, ToolCall, ToolChoice};

@@ -3,7 +3,7 @@ use std::fmt;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use siskin_model::{Checkpoint, Spec, describe};
+use siskin_model::describe;
 use siskin_store::settings::AppSettings;
 use siskin_store::{Found, Installed, Location, Part, Progress, Reporter, Stage};
 
@@ -12,6 +12,7 @@ use crate::backends::Checks;
 use crate::files::name_of;
 use crate::load::Described;
 use crate::memory::Memory;
+use crate::vision::sight_at;
 use crate::{Error, ErrorKind, LoadOptions, Plan, Result, Sight};
 
 /// The folder of installed models.
@@ -46,6 +47,18 @@ pub struct FoundModel {
     pub program: &'static str,
     /// The size of its weights.
     pub bytes: u64,
+}
+
+/// What a model can do.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Abilities {
+    /// Whether it takes images, and has its encoder. It is never [`Sight::Loaded`].
+    pub sight: Sight,
+    /// Whether it makes embeddings, and no answers.
+    pub embeds: bool,
+    /// The longest context that it allows.
+    pub max_context: usize,
 }
 
 /// What to do with an unquantized source. Quantized values are always moved as they are.
@@ -233,15 +246,16 @@ impl Store {
         reporting(on_progress, pull).map_err(Internal::public)
     }
 
-    /// Whether the model at this path takes images, and has its encoder. This reads its headers.
-    pub fn sight(&self, path: &Path) -> Result<Sight> {
-        let (location, checkpoint, spec) = headers(path)?;
-        Ok(crate::vision::sight_at(&location, &spec, &checkpoint))
-    }
-
-    /// Whether it makes embeddings, and no answers. This reads its headers too.
-    pub fn embeds(&self, path: &Path) -> Result<bool> {
-        Ok(headers(path)?.2.embedder.is_some())
+    /// What the model at this path can do. This reads its headers, and not its tokenizer.
+    pub fn abilities(&self, path: &Path) -> Result<Abilities> {
+        let location = Location::at(path).map_err(Internal::public)?;
+        let checkpoint = location.checkpoint().map_err(Internal::public)?;
+        let (spec, _) = describe(&checkpoint).map_err(Internal::public)?;
+        Ok(Abilities {
+            sight: sight_at(Some(&location), &spec, &checkpoint),
+            embeds: spec.embedder.is_some(),
+            max_context: spec.max_context,
+        })
     }
 
     /// Reads an installed model whole, and returns what is damaged. [`Self::pull`] repairs that.
@@ -273,18 +287,21 @@ impl Store {
     /// pulled is planned from its headers on the hub.
     pub fn plan(&self, model: &str, options: &LoadOptions) -> Result<Plan> {
         let described = match self.find(model)? {
-            Some(path) => Described::at(&Location::at(&path).map_err(Internal::public)?),
+            Some(path) => {
+                Described::for_options(&Location::at(&path).map_err(Internal::public)?, options)
+            }
+            None if options.vision => {
+                let message =
+                    format!("{model} has to be installed for a plan with its vision encoder.");
+                return Err(Error::new(ErrorKind::NotFound, message).advise(
+                    format!("Run `siskin pull {model} --vision`, or leave --vision out."),
+                    "Pull it with `PullOptions::vision`, or plan without `LoadOptions::vision`.",
+                ));
+            }
             None => Described::before_pull(self.0.preview(model).map_err(Internal::public)?),
         };
         described?.on_device(options, Checks::None, |planned| Ok(planned.summary))
     }
-}
-
-fn headers(path: &Path) -> Result<(Location, Checkpoint, Spec)> {
-    let location = Location::at(path).map_err(Internal::public)?;
-    let checkpoint = location.checkpoint().map_err(Internal::public)?;
-    let (spec, _) = describe(&checkpoint).map_err(Internal::public)?;
-    Ok((location, checkpoint, spec))
 }
 
 fn reporting<T>(

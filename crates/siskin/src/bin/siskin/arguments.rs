@@ -186,6 +186,12 @@ impl LoadFlags {
     pub fn options_for(&self, model: &str) -> siskin::Result<LoadOptions> {
         let mut options = self.options();
         self.settings_for(model)?.apply(&mut options);
+        // A default for every model must not shut out one with a shorter context.
+        if let (None, Some(context)) = (self.context, &mut options.context) {
+            let store = Store::open()?;
+            let abilities = store.find(model)?.and_then(|path| store.abilities(&path).ok());
+            *context = abilities.map_or(*context, |it| it.max_context.min(*context));
+        }
         Ok(options)
     }
 

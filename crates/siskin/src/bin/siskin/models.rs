@@ -22,7 +22,7 @@ pub fn pull(arguments: Pull) -> Result {
     let store = Store::open()?;
     let InstalledModel { name, bytes, path, .. } =
         fetch(&store, &arguments.source, &options, false)?;
-    let command = if store.embeds(&path)? { "serve" } else { "run" };
+    let command = if store.abilities(&path)?.embeds { "serve" } else { "run" };
     note(format_args!(
         "{name} ({}) is in {}. Try: siskin {command} {name}",
         DecimalBytes(bytes),
@@ -86,7 +86,7 @@ pub fn find_for_answers(model: &str, quiet: bool) -> Result<PathBuf> {
     let is_listed = Store::catalog().iter().any(|it| it.embeds && it.name == model);
     if !is_listed || store.find(model)?.is_some() {
         let path = find(model, quiet)?;
-        if !store.embeds(&path)? {
+        if !store.abilities(&path)?.embeds {
             return Ok(path);
         }
     }

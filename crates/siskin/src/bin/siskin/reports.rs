@@ -74,7 +74,9 @@ fn print_origins(plan: &Plan, settings: &[Setting]) -> Result {
     let mut out = stdout().lock();
     writeln!(out)?;
     for Setting { name, value, origin, .. } in settings {
-        writeln!(out, "{name:15}{value:>13}  from {origin}")?;
+        let is_lowered = *name == "context" && *value != plan.context.to_string();
+        let remark = if is_lowered { ", lowered to the model's limit" } else { "" };
+        writeln!(out, "{name:15}{value:>13}  from {origin}{remark}")?;
     }
     let chosen = [
         ("memory", format!("{} MiB", plan.budget_bytes >> 20), "from what is available"),

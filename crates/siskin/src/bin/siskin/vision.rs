@@ -14,7 +14,7 @@ use crate::{Result, models};
 pub fn provide(path: &Path, quiet: bool, stop: &AtomicBool) -> Result {
     let store = models::store_for(&path.to_string_lossy())?;
     let name = store.name_at(path);
-    match store.sight(path)? {
+    match store.abilities(path)?.sight {
         Sight::Blind => Err(format!(
             "{name} cannot take images. Use a model that can, such as gemma4 or qwen3.6."
         )),
