@@ -73,7 +73,10 @@ impl Share {
         self.ledger.change(|book| {
             let before = std::mem::replace(&mut book.entry_mut(self.id).demand, demand);
             let fits = book.fits();
-            book.entry_mut(self.id).demand = if fits { demand } else { before };
+            let entry = book.entry_mut(self.id);
+            entry.demand = if fits { demand } else { before };
+            // A plan may keep more working memory free than was left when the floor was claimed.
+            entry.floor = entry.floor.min(entry.demand.most);
             fits
         })
     }

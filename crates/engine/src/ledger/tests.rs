@@ -149,3 +149,14 @@ fn whatever_happens_all_adds_up_and_stays_within_the_budget() {
         }
     }
 }
+
+#[test]
+fn an_engine_that_claimed_everything_gets_its_floor_once_its_plan_has_more_working_memory() {
+    let share = Share::open(&Ledger::new(0), 1000 << 20, 10 << 20);
+    assert!(share.try_claim(share.demand().most));
+    let (working, most) = (200 << 20, 800 << 20);
+    assert!(share.try_plan(Demand { working, least: most, busy: most, most, weights: 0 }));
+    assert!(share.claim(most));
+    share.rebalance_unloaded();
+    assert!(share.has_floor());
+}
