@@ -1,11 +1,12 @@
 #!/usr/bin/env python3
 """Switch among models on one server, under a hard cap equal to its --memory (Linux, root).
 
-    switching.py 700 granite/ smollm2/ model.gguf --requests 1000
+    switching.py 700 granite/ model.gguf minilm/ --requests 1000
 
-Each model is an install's folder, or a source that is installed first. A fifth of the clients hang
-up: at once, while their model may be loading, or in the middle of an answer. It fails if the server
-is killed, if a request is not answered with 200, or if one request gets two different answers.
+Each model is an install's folder, or a source that is installed first. One that makes embeddings is
+asked for those. A fifth of the clients hang up: at once, while their model may be loading, or in
+the middle of an answer. It fails if the server is killed, if a request is not answered with 200, or
+if one request gets two different answers.
 It then unloads the models, and prints what the process still holds.
 """
 
@@ -43,23 +44,37 @@ class Clients:
     def __init__(self, server: Server, names: list[str]) -> None:
         self.server, self.names = server, names
         self.answers: dict[str, Any] = {}
+        self.embedders = set(filter(self.embeds, names))
+
+    def embeds(self, name: str) -> bool:
+        with contextlib.closing(self.server.send("/api/show", {"model": name})) as connection:
+            return "embedding" in json.load(connection.getresponse())["capabilities"]
 
     def send(self, number: int) -> str:
         draw = random.Random(number)
         text = PROSE[: draw.choice([20, 60, 200, 700])]
-        body: dict[str, Any] = {"model": draw.choice(self.names), "temperature": 0}
-        body["messages"] = [{"role": "user", "content": text}]
+        body: dict[str, Any] = {"model": draw.choice(self.names)}
+        if body["model"] in self.embedders:
+            path, key, brief = "/v1/embeddings", "data", {}
+            body["input"] = [text[start:] for start in range(draw.choice([1, 4, 16]))]
+        else:
+            path, key, brief = (
+                CHAT,
+                "choices",
+                {"max_tokens": draw.choice([1, 4]), "logprobs": True},
+            )
+            body |= {"messages": [{"role": "user", "content": text}], "temperature": 0}
         if draw.random() < 0.2:
-            with contextlib.closing(self.server.send(CHAT, body | {"stream": True})) as connection:
+            with contextlib.closing(self.server.send(path, body | {"stream": True})) as connection:
                 if draw.random() < 0.5:
                     connection.getresponse().readline()
                 time.sleep(draw.random() / 20)
             return "hung up"
-        body |= {"max_tokens": draw.choice([1, 4]), "logprobs": True}
-        with contextlib.closing(self.server.send(CHAT, body)) as connection:
+        body |= brief
+        with contextlib.closing(self.server.send(path, body)) as connection:
             response = connection.getresponse()
-            choices = json.load(response).get("choices")
-        if response.status == 200 and self.answers.setdefault(json.dumps(body), choices) != choices:
+            answer = json.load(response).get(key)
+        if response.status == 200 and self.answers.setdefault(json.dumps(body), answer) != answer:
             return "another answer"
         return str(response.status)
 

@@ -1,20 +1,53 @@
 """What the tests need from outside. Without it they skip, or with `SISKIN_TEST_ALL` they fail."""
 
+import io
 import os
 import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image, ImageDraw
 
 
 def skip(reason):
     (pytest.fail if os.environ.get("SISKIN_TEST_ALL") else pytest.skip)(reason)
 
 
+def trained(name):
+    path = Path(os.environ.get("SISKIN_TEST_MODELS", "absent")) / name
+    return path if path.exists() else skip(f"SISKIN_TEST_MODELS has no {name}")
+
+
 @pytest.fixture(scope="session")
 def granite():
-    path = Path(os.environ.get("SISKIN_TEST_MODELS", "absent")) / "granite"
-    return path if path.exists() else skip("SISKIN_TEST_MODELS has no granite")
+    return trained("granite")
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    return trained("sentence-transformers--all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return trained("HuggingFaceTB--SmolVLM-256M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def picture():
+    """Draws a circle or a square on white, and returns the file. Grain makes that large."""
+
+    def draw(colour, shape, form="PNG", side=400, is_grainy=False):
+        image, file = Image.new("RGB", (side, side), "white"), io.BytesIO()
+        pen = ImageDraw.Draw(image)
+        box = [side // 5, side // 5, 4 * side // 5, 4 * side // 5]
+        {"circle": pen.ellipse, "square": pen.rectangle}[shape](box, fill=colour)
+        if is_grainy:
+            image = Image.blend(image, Image.effect_noise(image.size, 100).convert("RGB"), 0.1)
+        image.save(file, form, quality=95)
+        return file.getvalue()
+
+    return draw
 
 
 @pytest.fixture(scope="session")

@@ -17,22 +17,37 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::app::on_own_thread;
 use crate::bodies::{self, REQUEST_BYTES, Received};
-use crate::models::Wanted;
+use crate::images::{Images, MAX_BYTES_WITH_IMAGES, Scanned};
+use crate::models::{Need, Wanted};
 use crate::protocols::{self, Endpoint, Exchange, Prepared};
 use crate::refusal::{Refusal, Result};
 use crate::state::ServerState;
 use crate::{json, log, with_current_log};
 
-const JSON: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/json")];
+pub const JSON: [(header::HeaderName, &str); 1] = [(header::CONTENT_TYPE, "application/json")];
 const STREAM: [(&str, &str); 2] = [("cache-control", "no-cache"), ("x-accel-buffering", "no")];
 
 /// A route that needs the tokenizer and the template, but not the engine.
 #[derive(Clone, Copy)]
 pub struct TokenizerRoute {
     /// Returns the response's JSON.
-    pub work: fn(Value, &Served) -> Result<String>,
+    pub work: fn(Input, &Served) -> Result<String>,
     /// What that takes beyond preparing a request of the same size.
     pub more_bytes: fn(InputSize) -> u64,
+}
+
+/// A body that has arrived, without its images.
+pub struct Arrived {
+    received: Received,
+    images: Images,
+    pub wanted: Wanted,
+}
+
+/// The same once it is parsed.
+pub struct Input {
+    pub body: Value,
+    pub images: Images,
+    pub size: InputSize,
 }
 
 /// A request that the engine has. When its client hangs up, this is dropped, which abandons it.
@@ -44,13 +59,13 @@ struct Pending {
 }
 
 impl TokenizerRoute {
-    pub fn new(work: fn(Value, &Served) -> Result<String>) -> Self {
+    pub fn new(work: fn(Input, &Served) -> Result<String>) -> Self {
         Self { work, more_bytes: |_| 0 }
     }
 
     pub async fn answer(self, state: &ServerState, body: Body) -> Result<Response> {
-        let work = move |body, served: &Served, memory, _| {
-            Ok(bodies::reserved((self.work)(body, served)?, memory))
+        let work = move |input, served: &Served, memory| {
+            Ok(bodies::reserved((self.work)(input, served)?, memory))
         };
         let (json, ..) = read(state, receive(state, body).await?, self.more_bytes, work).await?;
         Ok((JSON, json).into_response())
@@ -60,15 +75,16 @@ impl TokenizerRoute {
 pub async fn answer(state: &ServerState, endpoint: Endpoint, body: Body) -> Result<Response> {
     let (arrival, responses) = (Instant::now(), state.responses.clone());
     let (request, keep_alive) = (receive(state, body).await?, state.settings.keep_alive);
-    if let Some(reply) = endpoint.unloading(&request.0.bytes) {
+    if let Some(reply) = endpoint.unloading(&request.received.bytes) {
         let models = state.settings.models.clone();
-        return on_own_thread(move || models.retire(&request.1.name).map(|()| reply)).await;
+        return on_own_thread(move || models.retire(&request.wanted.name).map(|()| reply)).await;
     }
-    let prepare = move |body, served: &Served, mut memory: Reservation, size| {
+    let prepare = move |Input { body, images, size }, served: &Served, mut memory: Reservation| {
         // Waiting for other requests would hold up the very thread that they wait for.
         let mut reserve =
             |bytes| memory.reserve(bytes).map(|()| Handle::current().block_on(memory.granted()));
-        let mut prepared = endpoint.prepare(body, served, Some(&responses), &mut reserve)?;
+        let mut prepared =
+            endpoint.prepare(body, images, served, Some(&responses), &mut reserve)?;
         Ok((prepared.attach_reservation(memory, size, REQUEST_BYTES)?, prepared))
     };
     let ((memory, prepared), permit, model) = read(state, request, |_| 0, prepare).await?;
@@ -127,25 +143,37 @@ impl Pending {
     }
 }
 
-/// Receives a body, and reads which model it is for.
-async fn receive(state: &ServerState, body: Body) -> Result<(Received, Wanted)> {
-    let mut received = state.bodies.receive(body).await?;
-    let (held, size) = (received.memory.bytes(), json::measure(&received.bytes)?);
-    bodies::grow(&mut received.memory, 2 * size.text).await?;
+/// Receives a body, takes its images out, and reads which model it is for.
+pub async fn receive(state: &ServerState, body: Body) -> Result<Arrived> {
+    let Received { bytes, turn, mut memory } =
+        state.bodies.receive_up_to(MAX_BYTES_WITH_IMAGES, body).await?;
+    // Work goes on even if its client hangs up, so each step must own the reservation.
+    bodies::grow(&mut memory, Scanned::scanning_bytes(&bytes)).await?;
+    let (scanned, mut memory) = spawn_blocking(|| (Scanned::new(bytes), memory)).await?;
+    let scanned = scanned?;
+    bodies::grow(&mut memory, scanned.splitting_bytes()).await?;
+    let ((bytes, images), mut memory) = spawn_blocking(|| (scanned.split(), memory)).await?;
+    let held = REQUEST_BYTES + bytes.len() as u64 + images.bytes();
+    memory.shrink_to(held);
+    bodies::grow(&mut memory, 2 * json::measure(&bytes)?.text).await?;
+    let responses = state.responses.clone();
     spawn_blocking(move || {
-        let wanted = Wanted::read(&received.bytes)?;
-        received.memory.shrink_to(held);
-        Ok((received, wanted))
+        let mut wanted = Wanted::read(&bytes)?;
+        if images.has_any() || wanted.previous.as_ref().is_some_and(|id| responses.has_images(id)) {
+            wanted.need = Need::Vision;
+        }
+        memory.shrink_to(held);
+        Ok(Arrived { received: Received { bytes, turn, memory }, images, wanted })
     })
     .await?
 }
 
 /// Waits for the model, takes a permit of its queue, and has the body worked on away from this thread.
-async fn read<T: Send + 'static>(
+pub async fn read<T: Send + 'static>(
     state: &ServerState,
-    (Received { bytes, mut turn, mut memory }, wanted): (Received, Wanted),
+    Arrived { received: Received { bytes, mut turn, mut memory }, images, wanted }: Arrived,
     more_bytes: fn(InputSize) -> u64,
-    work: impl FnOnce(Value, &Served, Reservation, InputSize) -> Result<T> + Send + 'static,
+    work: impl FnOnce(Input, &Served, Reservation) -> Result<T> + Send + 'static,
 ) -> Result<(T, OwnedSemaphorePermit, Lease)> {
     let pending = state.lease(wanted).await?;
     // A load takes long, and the bodies for other models must not wait for it.
@@ -164,7 +192,7 @@ async fn read<T: Send + 'static>(
     bodies::grow(&mut memory, more).await?;
     spawn_blocking(with_current_log(move || {
         let _turn = turn;
-        Ok((work(body, &model.served, memory, size)?, permit, model))
+        Ok((work(Input { body, images, size }, &model.served, memory)?, permit, model))
     }))
     .await?
 }

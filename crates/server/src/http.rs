@@ -12,6 +12,7 @@ use axum::routing::{MethodRouter, delete, get, post};
 use serde_json::json;
 
 use crate::answers::{self, TokenizerRoute};
+use crate::embeddings::{self, EmbeddingRoute};
 use crate::json::reply;
 use crate::protocols::{self, Endpoint, tokens};
 use crate::refusal::{Refusal, Result};
@@ -41,6 +42,11 @@ pub fn routes(state: Arc<ServerState>) -> Router {
         .route("/detokenize", tokenizer_route(TokenizerRoute::new(tokens::detokenize)));
     for endpoint in Endpoint::ALL {
         router = router.route(endpoint.path(), answering(endpoint));
+    }
+    for route in EmbeddingRoute::ALL {
+        let embed =
+            async move |State(state): Shared, body| embeddings::answer(&state, route, body).await;
+        router = router.route(route.path(), post(embed));
     }
     if let Some(manager) = state.settings.manager.clone() {
         router = router.merge(app::image_routes(&manager.home()));

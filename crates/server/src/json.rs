@@ -12,8 +12,9 @@ use siskin_runtime::InputSize;
 
 use crate::refusal::{Refusal, Result};
 
+/// Without its images.
 pub const MAX_BODY_BYTES: usize = 4 << 20;
-const MAX_DEPTH: usize = 64;
+pub const MAX_DEPTH: usize = 64;
 /// A parsed value takes some forty times the two bytes that can spell it.
 const MAX_VALUES: u64 = 150_000;
 
@@ -23,7 +24,8 @@ const ITEM_BYTES: u64 = 160;
 const KEY_BYTES: u64 = 96;
 
 pub fn too_large() -> Refusal {
-    Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than 4 MiB. Shorten it.")
+    let message = "the body is larger than 4 MiB, or than 64 MiB with its images. Shorten it.";
+    Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
 pub fn reply(body: &impl Serialize) -> Response {

@@ -25,6 +25,8 @@ pub struct Metrics {
     prompt_tokens: Counter,
     cached_tokens: Counter,
     generated_tokens: Counter,
+    embeddings: Counter,
+    embedded_tokens: Counter,
     decode_seconds: Counter<f64, AtomicU64>,
     first_token_seconds: Histogram,
 }
@@ -61,6 +63,8 @@ impl Metrics {
             prompt_tokens: add(&mut all, "prompt_tokens", "Tokens in prompts, cached or not"),
             cached_tokens: add(&mut all, "cached_tokens", "Tokens in prompts that were reused"),
             generated_tokens: add(&mut all, "generated_tokens", "Tokens sampled"),
+            embeddings: add(&mut all, "embeddings", "Texts that were embedded"),
+            embedded_tokens: add(&mut all, "embedded_tokens", "Tokens in those texts"),
             decode_seconds: add(&mut all, "decode_seconds", "Time after first tokens, summed"),
             first_token_seconds,
             all,
@@ -77,6 +81,11 @@ impl Metrics {
             let time = summary.wait_time + summary.prefill_time;
             self.first_token_seconds.observe(time.as_secs_f64());
         }
+    }
+
+    pub fn count_embeddings(&self, texts: usize, tokens: usize) {
+        self.embeddings.inc_by(texts as u64);
+        self.embedded_tokens.inc_by(tokens as u64);
     }
 
     pub fn count_refusal(&self, status: StatusCode) {

@@ -69,6 +69,19 @@ pub struct Wanted {
     /// It may be empty.
     pub name: String,
     pub keep_alive: Option<Duration>,
+    pub need: Need,
+    /// The stored response that it goes on from.
+    pub(crate) previous: Option<String>,
+}
+
+/// What a request is to get from its model.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Need {
+    #[default]
+    Text,
+    /// The image encoder too, if the model has one.
+    Vision,
+    Embeddings,
 }
 
 impl Wanted {
@@ -79,8 +92,9 @@ impl Wanted {
         struct Fields {
             model: Option<Box<RawValue>>,
             keep_alive: Option<Box<RawValue>>,
+            previous_response_id: Option<Box<RawValue>>,
         }
-        let Fields { model, keep_alive } = json::parse_as(body)?;
+        let Fields { model, keep_alive, previous_response_id } = json::parse_as(body)?;
         let small = |field, raw: Option<Box<RawValue>>| match raw.as_deref().map(RawValue::get) {
             Some(text) if text.len() > MAX_FIELD_BYTES => {
                 Err(Refusal::invalid(field, "is too long."))
@@ -98,7 +112,14 @@ impl Wanted {
             other => Some(parse_keep_alive(&other.to_string())),
         };
         let wrong = |form| Refusal::invalid("keep_alive", format_args!("is not valid: {form}."));
-        Ok(Self { name, keep_alive: keep_alive.transpose().map_err(wrong)? })
+        let previous =
+            small("previous_response_id", previous_response_id)?.as_str().map(String::from);
+        Ok(Self {
+            name,
+            keep_alive: keep_alive.transpose().map_err(wrong)?,
+            need: Need::Text,
+            previous,
+        })
     }
 }
 

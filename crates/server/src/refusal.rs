@@ -106,6 +106,33 @@ impl Refusal {
         }
     }
 
+    pub fn no_embedder(model: &str) -> Self {
+        let problem = format_args!(
+            "is `{model}`, which writes text and makes no embeddings. Name an embedding model: \
+             `siskin list` shows what is installed, and what can be."
+        );
+        Self::invalid("model", problem)
+    }
+
+    pub fn only_embeds(model: &str) -> Self {
+        let problem = format_args!(
+            "is `{model}`, which makes embeddings and writes no text. Name another, or use /v1/embeddings."
+        );
+        Self::invalid("model", problem)
+    }
+
+    pub fn bad_image(cause: impl ToString) -> Self {
+        Self { code: Some("invalid_image"), ..Self::bad_request(cause.to_string()) }
+    }
+
+    pub fn no_encoder(model: &str) -> Self {
+        let message = format!(
+            "{model} needs its image encoder, which is not installed. \
+             Run `siskin pull {model} --vision` on the server, or leave the images out."
+        );
+        Self { code: Some("vision_not_installed"), ..Self::bad_request(message) }
+    }
+
     pub fn unprepared(error: Error, names: &Names) -> Self {
         let field = match error {
             // Agents look for these words, and then shorten the conversation.
@@ -142,7 +169,10 @@ impl Refusal {
     pub fn unfinished(finish: &Finish) -> Option<Self> {
         match finish {
             Finish::Abandoned => Some(Self::stopping()),
-            Finish::Failed(error) => Some(Self::internal(describe_failure(error))),
+            Finish::Failed(error) => Some(match **error {
+                siskin_engine::Error::Image(_) => Self::bad_image(error),
+                _ => Self::internal(describe_failure(error)),
+            }),
             Finish::OutOfMemory(shortage) => Some((*shortage).into()),
             Finish::Unenforceable(cause) => Some(Self::bad_request(cause)),
             _ => None,

@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::advice::Internal;
 use crate::serve::{Shared, load_shared};
 use crate::working::Overhead;
-use crate::{LoadOptions, PromptCache, Result, Routing};
+use crate::{Abilities, LoadOptions, PromptCache, Result, Routing, Sight};
 
 /// How to run a batch.
 #[derive(Clone, Debug, Default)]
@@ -77,6 +77,9 @@ impl Batch {
         Ledger::limit_heap_retention();
         let working_bytes = self.0.held_bytes() + WORKING_BYTES * 3 / 4;
         let overhead = Overhead { working_bytes, ..Overhead::default() };
+        let sees =
+            self.0.has_images() && Abilities::read(model.as_ref())?.sight == Sight::NotLoaded;
+        let load = &LoadOptions { vision: load.vision || sees, ..load.clone() };
         let Shared { mut scheduler, mut served, files, .. } = load_shared(
             model.as_ref(),
             load,

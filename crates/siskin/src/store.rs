@@ -61,6 +61,19 @@ pub struct Abilities {
     pub max_context: usize,
 }
 
+impl Abilities {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
+        let location = Location::at(path).map_err(Internal::public)?;
+        let checkpoint = location.checkpoint().map_err(Internal::public)?;
+        let (spec, _) = describe(&checkpoint).map_err(Internal::public)?;
+        Ok(Self {
+            sight: sight_at(Some(&location), &spec, &checkpoint),
+            embeds: spec.embedder.is_some(),
+            max_context: spec.max_context,
+        })
+    }
+}
+
 /// What to do with an unquantized source. Quantized values are always moved as they are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -248,14 +261,7 @@ impl Store {
 
     /// What the model at this path can do. This reads its headers, and not its tokenizer.
     pub fn abilities(&self, path: &Path) -> Result<Abilities> {
-        let location = Location::at(path).map_err(Internal::public)?;
-        let checkpoint = location.checkpoint().map_err(Internal::public)?;
-        let (spec, _) = describe(&checkpoint).map_err(Internal::public)?;
-        Ok(Abilities {
-            sight: sight_at(Some(&location), &spec, &checkpoint),
-            embeds: spec.embedder.is_some(),
-            max_context: spec.max_context,
-        })
+        Abilities::read(path)
     }
 
     /// Reads an installed model whole, and returns what is damaged. [`Self::pull`] repairs that.

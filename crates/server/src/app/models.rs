@@ -28,6 +28,8 @@ pub trait ModelManager: Send + Sync {
     fn list(&self) -> Value;
     /// Starts or resumes a download, and returns the name that it is installed under.
     fn download(self: Arc<Self>, source: String) -> Result<String>;
+    /// Fetches an installed model's image encoder, and loads the model again with it if it is the page's.
+    fn add_vision(self: Arc<Self>, name: String) -> Result<()>;
     fn repair(self: Arc<Self>, name: String) -> Result<()>;
     fn pause(&self, name: &str);
     fn remove(&self, name: &str) -> Result<()>;
@@ -108,6 +110,7 @@ pub fn routes(manager: Manager, models: Arc<dyn Models>) -> Router {
         .route("/app/live", get(status))
         .route("/app/models", get(list))
         .route("/app/download", action(download))
+        .route("/app/add-vision", action(|manager, it| manager.add_vision(it.model)))
         .route("/app/repair", action(|manager, it| manager.repair(it.model)))
         .route("/app/pause", action(pause))
         .route("/app/remove", action(|manager, it| manager.remove(&it.model)))

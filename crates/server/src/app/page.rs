@@ -6,7 +6,7 @@ use axum::routing::get;
 
 /// The page may run its own scripts and call its own server, and nothing else. No string can
 /// become HTML, even by a mistake of its own.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; \
     font-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
@@ -28,8 +28,8 @@ const FILES: &[(&str, &[u8])] = &files!(
     "js/chat-settings.js" "js/code.js" "js/composer.js" "js/conversations.js" "js/dialect.js"
     "js/dom.js" "js/drafts.js" "js/empty.js" "js/engine.js" "js/export.js" "js/format.js"
     "js/keys.js" "js/live.js" "js/main.js" "js/map.js" "js/markdown.js" "js/math.js"
-    "js/models.js" "js/planner.js" "js/question.js" "js/reply.js" "js/shell.js" "js/sidebar.js"
-    "js/turns.js"
+    "js/models.js" "js/pictures.js" "js/planner.js" "js/question.js" "js/reply.js" "js/shell.js" "js/sidebar.js"
+    "js/sight.js" "js/turns.js"
     "vendor/LICENSES.txt" "vendor/lowlight.js" "vendor/markdown-it.js" "vendor/temml.css"
     "vendor/temml.js" "vendor/Temml.woff2"
 );

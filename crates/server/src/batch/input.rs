@@ -11,7 +11,9 @@ use siskin_model::decode_text;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::BatchError;
-use crate::json::{self, MAX_BODY_BYTES};
+use crate::embeddings::EmbeddingRoute;
+use crate::images::{Images, MAX_BYTES_WITH_IMAGES, Scanned};
+use crate::json;
 use crate::protocols::Endpoint;
 use crate::refusal::{Refusal, Result};
 
@@ -35,7 +37,9 @@ pub struct Line {
     pub number: usize,
     pub label: Label,
     /// It is parsed only once there is memory for that.
-    pub text: Result<Vec<u8>>,
+    pub text: Result<(Vec<u8>, Images)>,
+    /// What it took to take its images out.
+    pub reading_bytes: u64,
 }
 
 #[derive(Default, Deserialize)]
@@ -44,7 +48,12 @@ struct Name {
     custom_id: Value,
 }
 
-pub fn request(text: &[u8]) -> Result<(Endpoint, Value)> {
+pub enum Route {
+    Answer(Endpoint),
+    Embeddings(EmbeddingRoute),
+}
+
+pub fn request(text: &[u8]) -> Result<(Route, Value)> {
     Envelope::take(json::parse(text)?).request()
 }
 
@@ -62,7 +71,7 @@ impl Envelope {
         Self { custom_id, method, url, body }
     }
 
-    fn request(self) -> Result<(Endpoint, Value)> {
+    fn request(self) -> Result<(Route, Value)> {
         if !self.custom_id.is_string() {
             return Err(Refusal::invalid("custom_id", "must be a string."));
         } else if !self.body.is_object() {
@@ -70,10 +79,16 @@ impl Envelope {
         } else if !self.method.is_null() && self.method != "POST" {
             return Err(Refusal::invalid("method", "is not supported. Use POST."));
         }
-        match Endpoint::ALL.into_iter().find(|endpoint| self.url == endpoint.path()) {
-            Some(endpoint) => Ok((endpoint, self.body)),
+        let answer = Endpoint::ALL.into_iter().find(|it| self.url == it.path()).map(Route::Answer);
+        let embeddings = EmbeddingRoute::ALL.into_iter().find(|it| self.url == it.path());
+        match answer.or(embeddings.map(Route::Embeddings)) {
+            Some(route) => Ok((route, self.body)),
             None => {
-                let paths = Endpoint::ALL.map(Endpoint::path).join(", ");
+                let paths = [
+                    &Endpoint::ALL.map(Endpoint::path)[..],
+                    &EmbeddingRoute::ALL.map(EmbeddingRoute::path),
+                ];
+                let paths = paths.concat().join(", ");
                 Err(Refusal::invalid("url", format_args!("must be one of {paths}.")))
             }
         }
@@ -86,12 +101,18 @@ pub fn lines(
 ) -> Result<impl Iterator<Item = Result<Line, BatchError>> + use<>, BatchError> {
     let (mut ids, mut keys) = (HashSet::new(), HashSet::new());
     let mut parse = move |(number, text): (usize, Vec<u8>)| {
-        let mut id = xxh3_128(text.trim_ascii());
+        let (mut id, length) = (xxh3_128(text.trim_ascii()), text.len() as u64);
         while !ids.insert(id) {
             id = id.wrapping_add(1);
         }
-        let text = if text.len() > MAX_BODY_BYTES { Err(json::too_large()) } else { Ok(text) };
-        let name = text.as_ref().ok().and_then(|text| json::parse_as::<Name>(text).ok());
+        let scanned = if text.len() > MAX_BYTES_WITH_IMAGES {
+            Err(json::too_large())
+        } else {
+            Scanned::new(text)
+        };
+        let reading_bytes = length + scanned.as_ref().map_or(0, Scanned::splitting_bytes);
+        let text = scanned.map(Scanned::split);
+        let name = text.as_ref().ok().and_then(|(text, _)| json::parse_as::<Name>(text).ok());
         let custom_id = name.unwrap_or_default().custom_id;
         let mut label = Label { id, custom_id };
         let text = if keys.insert(label.key()) {
@@ -101,7 +122,7 @@ pub fn lines(
             let problem = format!("is {name}, as in an earlier line. Give each its own.");
             Err(Refusal::invalid("custom_id", problem))
         };
-        Line { number, label, text }
+        Line { number, label, text, reading_bytes }
     };
     Ok(texts(path)?.map(move |text| text.map(&mut parse)))
 }
@@ -145,11 +166,16 @@ fn texts(
         while text.trim_ascii().is_empty() {
             text.clear();
             number += 1;
-            if reader.by_ref().take(MAX_BODY_BYTES as u64 + 1).read_until(b'\n', &mut text)? == 0 {
+            if reader
+                .by_ref()
+                .take(MAX_BYTES_WITH_IMAGES as u64 + 1)
+                .read_until(b'\n', &mut text)?
+                == 0
+            {
                 return Ok(None);
             }
         }
-        if text.len() > MAX_BODY_BYTES && !text.ends_with(b"\n") {
+        if text.len() > MAX_BYTES_WITH_IMAGES && !text.ends_with(b"\n") {
             reader.skip_until(b'\n')?;
         }
         Ok(Some((number, text)))

@@ -6,6 +6,7 @@ use siskin_runtime::{Finish, Prompt, Request, Served, Truncation};
 use siskin_text::Output;
 
 use super::{Endpoint, Reporter, Transcript, Update, chat, data, openai};
+use crate::images::Images;
 use crate::json;
 use crate::refusal::{Refusal, Result};
 
@@ -16,11 +17,11 @@ struct Fields {
     private: Option<bool>,
 }
 
-pub fn read(body: &Value) -> Result<(Request, Box<dyn Reporter>)> {
+pub fn read(body: &Value, images: &Images) -> Result<(Request, Box<dyn Reporter>)> {
     let Fields { prompt, private } = json::read(body)?;
     let request = match prompt {
         Some(text) => Request::new(Prompt::Raw(text)),
-        None => chat::read(body)?.0,
+        None => chat::read(body, images)?.0,
     };
     Ok((Request { is_private: private == Some(true), ..request }, Box::new(Events::default())))
 }

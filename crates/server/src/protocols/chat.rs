@@ -10,6 +10,7 @@ use super::fields::tools::Function;
 use super::fields::values::{Alternatives, kind_of};
 use super::openai::{self, Arguments, Choice, Envelope, StreamOptions};
 use super::{Reporter, Transcript, Update};
+use crate::images::Images;
 use crate::json;
 use crate::refusal::{Refusal, Result};
 
@@ -26,14 +27,14 @@ struct Body {
     add_generation_prompt: Option<bool>,
 }
 
-pub fn read(body: &Value) -> Result<(Request, Box<dyn Reporter>)> {
+pub fn read(body: &Value, images: &Images) -> Result<(Request, Box<dyn Reporter>)> {
     let body: Body = json::read(body)?;
     let (mut chat, count) = (Chat::default(), body.messages.len());
     for (index, Turn { message, content }) in body.messages.into_iter().enumerate() {
         if index + 1 == count && message.role == "user" {
-            content.refuse_in_question(&format!("messages[{index}]"), &chat.messages)?;
+            content.refuse_in_question(&format!("messages[{index}]"), &chat.messages, images)?;
         }
-        chat.messages.push(Message { content: content.text(), ..message });
+        chat.messages.push(content.fill(message, images)?);
     }
     if body.continue_final_message == Some(true) {
         chat.opening =

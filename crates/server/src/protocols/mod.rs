@@ -21,15 +21,18 @@ use serde::Deserialize;
 use serde_json::Value;
 use siskin_engine::Reservation;
 use siskin_runtime::{
-    Generation, InputSize, Prompt, Request, Reserve, Served, SharedReservation, share_reservation,
+    Generation, InputSize, Prompt, Request, Reserve, Served, SharedReservation, Sight,
+    share_reservation,
 };
 use siskin_text::Message;
 
 use self::choices::Choices;
 pub use self::exchange::Exchange;
+pub use self::fields::values;
 use self::responses::Recalled;
 pub use self::responses::ResponseStore;
 use self::transcript::{Reporter, Transcript, Update};
+use crate::images::Images;
 use crate::json;
 use crate::refusal::{Names, Refusal, Result};
 
@@ -63,6 +66,7 @@ pub struct Prepared {
     sizes: Vec<InputSize>,
     /// What the request's references have added to its size.
     recalled: InputSize,
+    image_bytes: u64,
 }
 
 impl Prepared {
@@ -75,7 +79,8 @@ impl Prepared {
     ) -> Result<SharedReservation> {
         let sizes = self.sizes.iter().copied().chain([size + self.recalled]);
         let generations = self.generations.iter_mut().map(|(_, it)| it).zip(sizes);
-        Ok(share_reservation(generations, memory, other_bytes + self.exchange.echo_bytes())?)
+        let other_bytes = other_bytes + self.image_bytes + self.exchange.echo_bytes();
+        Ok(share_reservation(generations, memory, other_bytes)?)
     }
 }
 
@@ -151,6 +156,7 @@ impl Endpoint {
     pub fn prepare(
         self,
         mut body: Value,
+        images: Images,
         served: &Served,
         store: Option<&Arc<ResponseStore>>,
         reserve: Reserve,
@@ -164,14 +170,22 @@ impl Endpoint {
         if let Some(loading) = ollama::Loading::read(self, &body) {
             let transcripts = Transcript::all(served, false, 1, 1);
             let exchange = Exchange::new(transcripts, Box::new(loading), events, streams);
-            return Ok(Prepared { generations, exchange, sizes, recalled: InputSize::default() });
+            return Ok(Prepared {
+                generations,
+                exchange,
+                sizes,
+                recalled: InputSize::default(),
+                image_bytes: 0,
+            });
         }
+        let mut images = images.for_model(served.preparer.sight);
         let recalled = match self {
-            Self::Responses => responses::recall(&mut body, store, served, reserve)?,
+            Self::Responses => responses::recall(&mut body, &mut images, store, served, reserve)?,
             _ => Recalled::default(),
         };
         let recalled_size = recalled.size;
-        let Reading { request, choices, reporter, names } = self.read(body, served, recalled)?;
+        let Reading { request, choices, reporter, names } =
+            self.read(body, &images, served, recalled)?;
         let (has_logprobs, count, per_prompt) =
             (request.logprobs.is_some(), choices.count(), choices.per_prompt);
 
@@ -197,24 +211,42 @@ impl Endpoint {
         }
         let transcripts = Transcript::all(served, has_logprobs, count, per_prompt);
         let exchange = Exchange::new(transcripts, reporter, events, streams);
-        Ok(Prepared { generations, exchange, sizes, recalled: recalled_size })
+        Ok(Prepared {
+            generations,
+            exchange,
+            sizes,
+            recalled: recalled_size,
+            image_bytes: images.bytes(),
+        })
     }
 
-    fn read(self, body: Value, served: &Served, recalled: Recalled) -> Result<Reading> {
+    fn read(
+        self,
+        body: Value,
+        images: &Images,
+        served: &Served,
+        recalled: Recalled,
+    ) -> Result<Reading> {
+        if served.preparer.embedding_size.is_some() {
+            return Err(Refusal::only_embeds(&served.name));
+        }
         fields::refuse_unsupported(&body, self)?;
         let mut more_prompts = Vec::new();
         let (mut request, mut reporter) = match self {
-            Self::Chat => chat::read(&body),
-            Self::App => app::read(&body),
+            Self::Chat => chat::read(&body, images),
+            Self::App => app::read(&body, images),
             Self::Completions => completions::read(&body, &mut more_prompts),
-            Self::Responses => responses::read(&body, recalled),
-            Self::Messages => messages::read(&body),
-            Self::OllamaChat => ollama::read_chat(&body),
-            Self::OllamaGenerate => ollama::read_generate(&body),
+            Self::Responses => responses::read(&body, images, recalled),
+            Self::Messages => messages::read(&body, images),
+            Self::OllamaChat => ollama::read_chat(&body, images),
+            Self::OllamaGenerate => ollama::read_generate(&body, images),
             Self::Infill => infill::read(&body, served),
         }?;
         match &mut request.prompt {
             Prompt::Chat(chat) => {
+                if served.preparer.sight == Sight::NotInstalled && chat.images().next().is_some() {
+                    return Err(Refusal::no_encoder(&served.name));
+                }
                 chat.thinking = served.thinking.or((self == Self::Messages).then_some(false));
                 // Ollama's `context` has it already.
                 let has_system = chat.messages.first().is_none_or(Message::is_system)

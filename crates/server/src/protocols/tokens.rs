@@ -2,12 +2,13 @@
 //! `/detokenize` as llama.cpp has them.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use siskin_runtime::{InputSize, Prompt, Served};
 
 use super::fields::values::Count;
 use super::responses::Recalled;
 use super::{Endpoint, Reading};
+use crate::answers::Input;
 use crate::json;
 use crate::refusal::{Names, Refusal, Result};
 
@@ -20,30 +21,32 @@ pub fn tokenizing_bytes(size: InputSize) -> u64 {
 }
 
 /// The prompt of a body, as the model would get it.
-fn prompt(endpoint: Endpoint, body: Value, served: &Served) -> Result<(Prompt, Names)> {
-    let Reading { mut request, names, .. } = endpoint.read(body, served, Recalled::default())?;
+fn prompt(endpoint: Endpoint, input: Input, served: &Served) -> Result<(Prompt, Names)> {
+    let images = input.images.for_model(served.preparer.sight);
+    let Reading { mut request, names, .. } =
+        endpoint.read(input.body, &images, served, Recalled::default())?;
     let completed = served.preparer.complete_prompt(&mut request);
     completed.map_err(|error| Refusal::unprepared(error, &names))?;
     Ok((request.prompt, names))
 }
 
-pub fn count(body: Value, served: &Served) -> Result<String> {
-    let (prompt, names) = prompt(Endpoint::Messages, body, served)?;
+pub fn count(input: Input, served: &Served) -> Result<String> {
+    let (prompt, names) = prompt(Endpoint::Messages, input, served)?;
     let count =
         served.preparer.count(prompt).map_err(|error| Refusal::unprepared(error, &names))?;
     Ok(json!({ "input_tokens": count }).to_string())
 }
 
-pub fn apply_template(body: Value, served: &Served) -> Result<String> {
-    let (Prompt::Chat(chat), names) = prompt(Endpoint::Chat, body, served)? else {
+pub fn apply_template(input: Input, served: &Served) -> Result<String> {
+    let (Prompt::Chat(chat), names) = prompt(Endpoint::Chat, input, served)? else {
         unreachable!("it is a chat completion")
     };
-    let text = &served.preparer.text;
-    let prompt = text.render(chat).map_err(|error| Refusal::unprepared(error.into(), &names))?;
-    Ok(json!({ "prompt": text.tokenizer.unescape(&prompt) }).to_string())
+    let (prompt, _) =
+        served.preparer.render(chat).map_err(|error| Refusal::unprepared(error, &names))?;
+    Ok(json!({ "prompt": served.preparer.text.tokenizer.unescape(&prompt) }).to_string())
 }
 
-pub fn tokenize(body: Value, served: &Served) -> Result<String> {
+pub fn tokenize(Input { body, .. }: Input, served: &Served) -> Result<String> {
     #[derive(Deserialize)]
     struct Body {
         content: String,
@@ -78,7 +81,7 @@ pub fn tokenize(body: Value, served: &Served) -> Result<String> {
     Ok(answer + "]}")
 }
 
-pub fn detokenize(body: Value, served: &Served) -> Result<String> {
+pub fn detokenize(Input { body, .. }: Input, served: &Served) -> Result<String> {
     #[derive(Deserialize)]
     struct Body {
         tokens: Vec<Count>,

@@ -4,7 +4,7 @@ import { Refusal, events } from "./api.js";
 import { save } from "./conversations.js";
 import { sentence } from "./format.js";
 import { refresh, server } from "./live.js";
-import { lastForgotten, spoken, textOf, versionsOf } from "./turns.js";
+import { contentOf, lastForgotten, spoken, textOf, versionsOf } from "./turns.js";
 
 /** @import { Conversation, Message } from "./conversations.js" */
 
@@ -81,7 +81,7 @@ export class Answer {
     // This write tells if another tab has deleted it, and then its text must not be sent.
     await keep();
     try {
-      for await (const event of events("answer", this.#request(), signal)) {
+      for await (const event of events("answer", await this.#request(), signal)) {
         this.#take(event);
         if (event.type === "end") break;
         onProgress();
@@ -111,21 +111,23 @@ export class Answer {
       const [system, question] = texts.map((text) => new Blob([text]).size);
       return { finish: system > question ? "system_too_long" : "too_long" };
     }
-    return { finish: error.status === 413 ? "refused" : "error", error: sentence(error) };
+    // An image that cannot be read would fail every later turn too.
+    const isRefused = error.status === 413 || error.code === "invalid_image";
+    return { finish: isRefused ? "refused" : "error", error: sentence(error) };
   }
 
-  #request() {
-    const { settings, messages } = this.conversation;
+  async #request() {
+    const { id, settings, messages } = this.conversation;
     const system = settings.system ? [{ role: "system", content: settings.system }] : [];
-    const turns = this.#sent.map((at) => ({
+    const turns = this.#sent.map(async (at) => ({
       role: messages[at].role,
-      content: textOf(messages[at]),
+      content: await contentOf(messages[at], id),
     }));
     return {
       model: this.message.model,
       ...settings.sampling,
       chat_template_kwargs: { enable_thinking: settings.think },
-      messages: [...system, ...turns],
+      messages: [...system, ...(await Promise.all(turns))],
       stream: true,
     };
   }

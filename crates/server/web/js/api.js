@@ -30,7 +30,7 @@ async function send(method, path, body, signal) {
   const headers = new Headers(key ? { authorization: `Bearer ${key}` } : {});
   // Half of a surrogate pair, as a cut can leave, is not JSON that the server takes.
   const json = JSON.stringify(body, (_, it) => (typeof it === "string" ? it.toWellFormed() : it));
-  const request = { method, headers, body: json, signal };
+  const request = { method, headers, body: body instanceof Blob ? body : json, signal };
   const response = await fetch(`app/${path}`, { ...request, cache: "no-store" }).catch(() => {
     throw unreachable();
   });
@@ -51,6 +51,19 @@ async function send(method, path, body, signal) {
  */
 export async function call(method, path, body) {
   return (await send(method, path, body)).json();
+}
+
+/**
+ * Nothing if there is no such file.
+ * @param {string} path
+ */
+export async function fetchFile(path) {
+  try {
+    return await (await send("GET", path, undefined)).blob();
+  } catch (error) {
+    if (error instanceof Refusal && error.status === 404) return undefined;
+    throw error;
+  }
 }
 
 /**

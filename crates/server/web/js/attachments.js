@@ -1,10 +1,31 @@
-// Text files that go with a message.
+// Text files and images that go with a message.
 
 import { MAX_BYTES } from "./conversations.js";
 import { icon, make, tool } from "./dom.js";
+import { isImage, readPicture, thumbnail } from "./pictures.js";
 import { report } from "./shell.js";
 
-/** @typedef {{name: string, text: string}} Attachment */
+/**
+ * @import { Picture } from "./pictures.js"
+ *
+ * @typedef {{name: string, text: string}} TextFile
+ * @typedef {TextFile | Picture} Attachment
+ */
+
+/**
+ * @param {Attachment} attachment
+ * @returns {attachment is Picture}
+ */
+export const isPicture = (attachment) => "file" in attachment;
+
+/**
+ * A message's keys for them.
+ * @param {Attachment[]} all
+ */
+export function sorted(all) {
+  const [images, files] = [all.filter(isPicture), all.flatMap((it) => (isPicture(it) ? [] : it))];
+  return { ...(images.length > 0 && { images }), ...(files.length > 0 && { files }) };
+}
 
 /**
  * A `FileReader` follows a byte order mark, which `File.text` does not.
@@ -21,10 +42,11 @@ const decode = (file) =>
 
 /** @param {File} file */
 async function read(file) {
+  if (isImage(file)) return readPicture(file);
   if (file.size > MAX_BYTES) throw new Error("a conversation holds 3 MiB. Attach a part of it.");
   const text = await decode(file);
   if (text.includes("\0") || text.includes("\uFFFD")) {
-    throw new Error("it is not text in UTF-8. Attach text or source code that is saved so.");
+    throw new Error("it is not text in UTF-8. Attach an image, or text that is saved so.");
   }
   return { name: file.name, text: text.replaceAll("\r\n", "\n") };
 }
@@ -46,18 +68,26 @@ export async function readAttachments(files) {
 /**
  * The files of a message that is being written.
  * @param {Attachment[]} files
+ * @param {string} id Its conversation's.
  * @param {(rest: Attachment[]) => void} onRemove
  */
-export const chips = (files, onRemove) =>
-  files.map(({ name }, at) => {
+export const chips = (files, id, onRemove) =>
+  files.map((file, at) => {
+    const { name } = file;
     const remove = tool("close", `Remove ${name}`, () => onRemove(files.toSpliced(at, 1)));
     remove.type = "button";
-    return make("li", {}, icon("clip"), make("span", { title: name }, name), remove);
+    return make(
+      "li",
+      {},
+      isPicture(file) ? thumbnail(file, id) : icon("clip"),
+      make("span", { title: name }, name),
+      remove,
+    );
   });
 
 /**
  * A file of a message that has been sent.
- * @param {Attachment} file
+ * @param {TextFile} file
  */
 export const fold = ({ name, text }) =>
   make(

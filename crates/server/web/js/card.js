@@ -42,6 +42,7 @@ function factsOf(model, { budget_bytes: budget, free_disk_bytes: free }) {
   const size = bytes ?? download ?? 0;
   /** @type {[string, string?][]} */
   const facts = size ? [[`${fileSize(size)} ${bytes ? "on disk" : "download"}`]] : [];
+  if (model.embeds) facts.push(["Makes embeddings for other programs, and cannot chat"]);
   const about = model.is_least_exact ? "" : "about ";
   if (least && least > budget) {
     facts.push([`Does not fit: it needs ${about}${memorySize(least)} of memory`, "short"]);
@@ -178,8 +179,8 @@ function actionsOf(model, phase, isSuggested) {
     phase === "ready" && make("a", { className: "button primary", href: "#new" }, "Chat"),
     phase === "ready" || phase === "loading"
       ? button("unload", "", "Unload")
-      : button("load", "primary", "Load"),
-    tool("sliders", "Memory, context and device", () => openPlanner(name)),
+      : !model.embeds && button("load", "primary", "Load"),
+    !model.embeds && tool("sliders", "Memory, context and device", () => openPlanner(name)),
     !model.is_file && tool("check", "Check and repair", () => command("repair", name)),
     !model.is_file && discard,
   ];

@@ -2,6 +2,7 @@
 
 import { Answer, answerIn, answers } from "./answer.js";
 import { Refusal } from "./api.js";
+import { sorted } from "./attachments.js";
 import { editSettings } from "./chat-settings.js";
 import { drawComposer, focusComposer, startComposer } from "./composer.js";
 import { conversations, create, forget, hasRoom, read, save, setUp } from "./conversations.js";
@@ -13,7 +14,7 @@ import { server, watch } from "./live.js";
 import { Question } from "./question.js";
 import { Reply } from "./reply.js";
 import { report } from "./shell.js";
-import { chooseVersion, lastForgotten, versionsOf } from "./turns.js";
+import { chooseVersion, lastForgotten, spoken, versionsOf } from "./turns.js";
 
 /**
  * @import { Conversation, Message } from "./conversations.js"
@@ -77,10 +78,7 @@ async function continueFrom(kept, draft) {
   if (!hasRoom(messages.slice(0, kept), draft ?? replaced)) return;
   messages.length = kept;
   dropEdits(id, kept);
-  if (draft) {
-    const { content, files } = draft;
-    messages.push({ role: "user", content, ...(files.length > 0 && { files }) });
-  }
+  if (draft) messages.push({ role: "user", content: draft.content, ...sorted(draft.files) });
   const answer = new Answer(current, replaced);
   follows = true;
   draw();
@@ -113,11 +111,17 @@ async function choose(at, version) {
  * @param {number} at
  */
 function viewOf(message, at) {
-  const draftName = () => editName(current?.id ?? "", at);
+  const conversation = current;
+  const id = () => conversation?.id ?? "";
   const view =
     views.get(message) ??
     (message.role === "user"
-      ? new Question(message, draftName, (draft) => continueFrom(at, draft))
+      ? new Question(
+          message,
+          id,
+          () => editName(id(), at),
+          (draft) => continueFrom(at, draft),
+        )
       : new Reply(message, {
           regenerate: () => continueFrom(at),
           choose: (version) => choose(at, version),
@@ -149,7 +153,8 @@ function draw() {
     redraw(empty, state, () => emptyChat(live, (content) => say({ content, files: [] })));
   redraw(find("#unready"), state, () => [messages.length > 0 && unreadyNotice(live)]);
   const draft = current && (messages.length > 0 ? current.id : "new");
-  drawComposer(draft ?? "", { isReady: canSend(), isAnswering });
+  const hasImages = spoken(messages).some((at) => messages[at].images);
+  drawComposer(draft ?? "", { isReady: canSend(), isAnswering, hasImages });
   find("#export-open").hidden = find("#chat").hidden || messages.length === 0;
   find("#settings-open").hidden = find("#chat").hidden || !current;
   // The control may be gone, as Stop is when the answer ends.
@@ -220,7 +225,7 @@ export function startChat() {
   addEventListener("keydown", stopOnEscape, true);
   find("#export-open").onclick = async () => {
     const format = await ask(find("#export", HTMLDialogElement));
-    if (format && current) download(current, format);
+    if (format && current) await download(current, format);
   };
   conversations.addEventListener("delete", (event) => {
     if (event instanceof CustomEvent) drop(event.detail);

@@ -1,8 +1,9 @@
 // The field in which a message is written, and its files. Each conversation has its own draft.
 
-import { chips, readAttachments } from "./attachments.js";
+import { chips, isPicture, readAttachments } from "./attachments.js";
 import { fill, find, hasKeyboard } from "./dom.js";
 import { keepDraft, readDraft } from "./drafts.js";
+import { drawSight } from "./sight.js";
 
 /**
  * @import { Attachment } from "./attachments.js"
@@ -15,6 +16,7 @@ const [sendButton, stopButton] = [find("#send", HTMLButtonElement), find("#stop"
 let files = [];
 /** The name of the draft that is shown. */
 let shown = "";
+let chat = { isReady: false, hasImages: false };
 let canSend = false;
 
 /**
@@ -33,10 +35,16 @@ export function focusComposer() {
 
 const draft = () => ({ content: field.value, files });
 
+function drawSendButton() {
+  const canSee = drawSight({ inDraft: files.some(isPicture), inMessages: chat.hasImages });
+  canSend = chat.isReady && canSee;
+  sendButton.disabled = !canSend || isBlank(draft());
+}
+
 function changed() {
   field.style.height = "auto";
   field.style.height = `${field.scrollHeight}px`;
-  sendButton.disabled = !canSend || isBlank(draft());
+  drawSendButton();
   if (shown) keepDraft(shown, draft());
 }
 
@@ -47,19 +55,19 @@ function showDraft(next = { content: "", files: [] }) {
     showDraft({ ...draft(), files: rest });
     focusComposer();
   };
-  fill(find("#files"), ...chips(files, remove));
+  fill(find("#files"), ...chips(files, shown, remove));
   changed();
 }
 
 /**
  * @param {string} name Whose draft to show. What is typed while there is none goes to the next.
- * @param {{isReady: boolean, isAnswering: boolean}} state
+ * @param {{isReady: boolean, isAnswering: boolean, hasImages: boolean}} state
  */
-export function drawComposer(name, { isReady, isAnswering }) {
-  canSend = isReady;
+export function drawComposer(name, { isReady, isAnswering, hasImages }) {
+  chat = { isReady, hasImages };
   sendButton.hidden = isAnswering;
   stopButton.hidden = !isAnswering;
-  sendButton.disabled = !canSend || isBlank(draft());
+  drawSendButton();
   if (name === shown) return;
   const next = !shown && !isBlank(draft()) ? draft() : readDraft(name);
   shown = name;
@@ -87,9 +95,9 @@ function takeFiles() {
     if (!find("#chat").hidden) attach(event.dataTransfer?.files);
   });
   field.onpaste = (event) => {
-    // An office program adds a picture of the text that was copied.
+    // An office program adds a picture of the text that was copied. A browser adds only HTML to an image.
     const { files: pasted, types = [] } = event.clipboardData ?? {};
-    if (!pasted?.length || types.includes("text/html")) return;
+    if (!pasted?.length || (types.includes("text/html") && types.includes("text/plain"))) return;
     event.preventDefault();
     attach(pasted);
   };

@@ -1,11 +1,14 @@
 // Conversations, which the server keeps. `docs/app.md` has their format.
 
 import { Refusal, call } from "./api.js";
+import { newId } from "./format.js";
 import { server, watch } from "./live.js";
+import { blobOf } from "./pictures.js";
 import { report } from "./shell.js";
 
 /**
- * @import { Attachment } from "./attachments.js"
+ * @import { TextFile } from "./attachments.js"
+ * @import { Picture } from "./pictures.js"
  *
  * @typedef {object} Forgotten What an answer had no room for.
  * @property {number} count The oldest messages.
@@ -16,7 +19,8 @@ import { report } from "./shell.js";
  * @typedef {object} Message
  * @property {"user" | "assistant"} role
  * @property {string} content
- * @property {Attachment[]} [files]
+ * @property {TextFile[]} [files]
+ * @property {Picture[]} [images]
  * @property {string} [reasoning]
  * @property {string} [model]
  * @property {"end" | "length" | "context" | "stopped" | "too_long" | "system_too_long" | "refused" | "error"} [finish]
@@ -59,11 +63,6 @@ const removed = new Set();
  */
 const unsaved = new Set();
 watch(() => server.failure || [...unsaved].forEach(save));
-
-function newId() {
-  const bytes = crypto.getRandomValues(new Uint8Array(12));
-  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
-}
 
 /**
  * @param {string[]} [words] Only those that have them all.
@@ -132,8 +131,8 @@ function inTurn(write) {
 }
 
 /** @param {Message} first */
-function titleOf({ content, files = [] }) {
-  const opening = content.trim() || files.map(({ name }) => name).join(", ");
+function titleOf({ content, files = [], images = [] }) {
+  const opening = content.trim() || [...images, ...files].map(({ name }) => name).join(", ");
   return [...opening.slice(0, 200).replace(/\s+/g, " ")].slice(0, 80).join("");
 }
 
@@ -142,9 +141,15 @@ function titleOf({ content, files = [] }) {
  * @param {Conversation} conversation
  */
 export function save(conversation) {
+  const pictures = () => conversation.messages.flatMap(({ images = [] }) => images);
   const put = async () => {
     const { id, ...contents } = conversation;
-    conversation.revision = (await call("PUT", `conversations/${id}`, contents)).revision;
+    const { revision, missing } = await call("PUT", `conversations/${id}`, contents);
+    conversation.revision = revision;
+    for (const picture of pictures().filter(({ file }) => missing.includes(file))) {
+      const blob = await blobOf(picture, id);
+      if (blob) await call("PUT", `conversations/${id}/images/${picture.file}`, blob);
+    }
   };
   unsaved.delete(conversation);
   return inTurn(async () => {
@@ -158,6 +163,7 @@ export function save(conversation) {
         return report("This conversation has been deleted in another tab.");
       }
       if (status !== 409) throw error;
+      await Promise.all(pictures().map((it) => blobOf(it, conversation.id)));
       Object.assign(conversation, { id: newId(), revision: 0 });
       await put();
       report("This conversation was changed in another tab, so both versions are kept.");

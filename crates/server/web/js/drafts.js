@@ -39,7 +39,9 @@ export function keepDraft(name, draft) {
   dropDraft(name);
   if (!draft.content && draft.files.length === 0) return;
   drafts.set(name, draft);
-  const json = JSON.stringify(draft);
+  // The images of a message that is edited are on the server, and a new one's only in memory.
+  const files = draft.files.filter((it) => name.includes(".") || "text" in it);
+  const json = JSON.stringify({ ...draft, files });
   if (json.length < MAX_STORED) sessionStorage.setItem(PREFIX + name, json);
 }
 

@@ -56,3 +56,9 @@ export function sentence(error) {
   // An id or a file's name keeps its letters.
   return text.replace(/^[a-z](?=[a-z']*[ ,:])/, (letter) => letter.toUpperCase());
 }
+
+/** Names a conversation or an image. */
+export function newId() {
+  const bytes = crypto.getRandomValues(new Uint8Array(12));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}

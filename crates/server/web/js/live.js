@@ -23,7 +23,7 @@ import { sentence } from "./format.js";
  *
  * @typedef {Budget & {
  *   device: string, passed_over: string[], context: number, experts: number,
- *   least_load_bytes: number,
+ *   least_load_bytes: number, vision: "blind" | "not_installed" | "not_loaded" | "loaded",
  *   streamed_dense_bytes: number, gpu: Budget | null
  * }} Plan
  *
@@ -48,6 +48,7 @@ import { sentence } from "./format.js";
  * @property {"queued" | "starting" | "waiting" | "checking" | "fetching" | "retrying" | "paused" | "failed" | "refused"} stage
  * @property {number} done_bytes
  * @property {number} total_bytes
+ * @property {boolean} is_vision It adds the image encoder to an installed model.
  * @property {string | null} error
  *
  * @typedef {object} Model
@@ -60,6 +61,7 @@ import { sentence } from "./format.js";
  * @property {number | null} tokens_per_second An estimate for the CPU.
  * @property {number | null} bytes Once it is installed.
  * @property {boolean} is_file It runs where it lies.
+ * @property {boolean} embeds It makes embeddings, and cannot chat.
  * @property {string | null} program The other program that downloaded it.
  * @property {string | null} error Why its install cannot be read.
  * @property {Download | null} download
@@ -108,7 +110,7 @@ async function mayUnload() {
 
 /**
  * Gives the server a command about a model.
- * @param {"download" | "repair" | "pause" | "remove" | "load" | "unload"} name
+ * @param {"download" | "add-vision" | "repair" | "pause" | "remove" | "load" | "unload"} name
  * @param {string} [model]
  * @param {unknown} [choice]
  */

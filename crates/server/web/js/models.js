@@ -15,7 +15,7 @@ let asked = { text: "", model: "" };
 function draw() {
   const { catalog } = server;
   if (!catalog) return;
-  const isFirstRun = !catalog.models.some(isInstalled);
+  const isFirstRun = !catalog.models.some((model) => isInstalled(model) && !model.embeds);
   write(find("#models-title"), isFirstRun ? "Choose a model to begin" : "Models");
   const free = catalog.free_disk_bytes;
   const figures = [
@@ -32,9 +32,10 @@ function draw() {
   const models = catalog.models.toSorted(
     (a, b) =>
       Number(isInstalled(b)) - Number(isInstalled(a)) ||
+      Number(a.embeds) - Number(b.embeds) ||
       (a.download_bytes ?? 0) - (b.download_bytes ?? 0),
   );
-  const suggested = isFirstRun && models.find((model) => model.download_bytes);
+  const suggested = isFirstRun && models.find((model) => model.download_bytes && !model.embeds);
   const elements = models.map((model) => {
     const card = cards.get(model.name) ?? new Card();
     cards.set(model.name, card);

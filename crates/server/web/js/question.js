@@ -4,6 +4,7 @@ import { chips, fold } from "./attachments.js";
 import { isBlank, sends } from "./composer.js";
 import { copier, fill, hint, make, tool } from "./dom.js";
 import { dropDraft, keepDraft, readDraft } from "./drafts.js";
+import { thumbnail } from "./pictures.js";
 import { textOf } from "./turns.js";
 
 /**
@@ -32,10 +33,12 @@ export class Question {
 
   /**
    * @param {Message} message
+   * @param {() => string} id Its conversation's.
    * @param {() => string} draftName
    * @param {(draft: Draft) => void} resend
    */
-  constructor(message, draftName, resend) {
+  constructor(message, id, draftName, resend) {
+    this.id = id;
     this.message = message;
     this.draftName = draftName;
     this.#editor.onsubmit = (event) => {
@@ -67,10 +70,12 @@ export class Question {
   }
 
   #showText() {
-    const { content, files = [] } = this.message;
+    const { content, files = [], images = [] } = this.message;
+    const thumbnails = images.map((it) => thumbnail(it, this.id()));
     const copy = copier("Copy", () => textOf(this.message));
     fill(
       this.element,
+      images.length > 0 && make("div", { className: "pictures" }, ...thumbnails),
       ...files.map(fold),
       content && make("div", { className: "bubble", dir: "auto" }, content),
       make("div", { className: "tools" }, copy, this.#edit),
@@ -85,12 +90,13 @@ export class Question {
       keepDraft(this.draftName(), this.#draft);
       this.#field.focus();
     };
-    fill(this.#chips, ...chips(files, remove));
+    fill(this.#chips, ...chips(files, this.id(), remove));
     fill(this.element, this.#editor);
   }
 
   #beginEdit() {
-    this.#showEditor({ files: [], ...this.message });
+    const { content, files = [], images = [] } = this.message;
+    this.#showEditor({ content, files: [...images, ...files] });
     this.#field.focus();
   }
 

@@ -1,9 +1,12 @@
 // What the model is shown of a conversation, and the versions of an answer.
 
+import { dataUrlOf } from "./pictures.js";
+
 /** @import { Message } from "./conversations.js" */
 
 /** Answers that say the message before them cannot be sent. */
 const REFUSALS = ["too_long", "system_too_long", "refused"];
+const MISSING_IMAGE = "[An image is missing here.]";
 
 /** @param {Message | undefined} message */
 export const isRefusal = (message) => REFUSALS.includes(message?.finish ?? "");
@@ -29,6 +32,21 @@ export function textOf({ content, files = [] }) {
     return `File: ${name}\n${fence}\n${text.replace(/\n$/, "")}\n${fence}`;
   });
   return [...parts, content].filter(Boolean).join("\n\n");
+}
+
+/**
+ * A message's content as a chat completion has it: its images, and then its text.
+ * @param {Message} message
+ * @param {string} id Its conversation's.
+ */
+export async function contentOf(message, id) {
+  const text = textOf(message);
+  if (!message.images) return text;
+  const urls = await Promise.all(message.images.map((it) => dataUrlOf(it, id)));
+  const images = urls.map((url) =>
+    url ? { type: "image_url", image_url: { url } } : { type: "text", text: MISSING_IMAGE },
+  );
+  return [...images, ...(text ? [{ type: "text", text }] : [])];
 }
 
 /**

@@ -136,9 +136,8 @@ impl Conversation {
 
     /// The user's message that this text, these files and these images make.
     pub fn question(text: &str, files: &[Attachment], images: &[Image]) -> Message {
-        let mut scratch = Self::default();
-        scratch.push_turn("user", text, files, images);
-        message(&scratch.turns()[0], &scratch.images)
+        let files = files.iter().map(|it| (&*it.name, &*it.text));
+        Message { images: images.into(), ..Message::new("user", with_files(text, files)) }
     }
 
     /// Adds a message of the user or of the assistant.
@@ -241,14 +240,19 @@ impl Conversation {
     }
 }
 
-/// Its text comes after its images, and after each of its files in a fence that the file cannot close.
-/// The page's `contentOf` does the same.
-fn message(turn: &Value, images: &HashMap<String, Image>) -> Message {
-    let fenced = |file: &Value| {
-        let (name, text) = (text(&file["name"]), text(&file["text"]));
+/// A text after each of its files, in a fence that the file cannot close. The page's `textOf` does the
+/// same. It makes one copy of the text, which may be large.
+fn with_files<'a>(text: &str, files: impl Iterator<Item = (&'a str, &'a str)>) -> String {
+    let fenced = |(name, text): (&str, &str)| {
         let fence = "`".repeat(1 + text.split(|it| it != '`').map(str::len).fold(2, usize::max));
         format!("File: {name}\n{fence}\n{}\n{fence}", text.strip_suffix('\n').unwrap_or(text))
     };
+    let files = Vec::from_iter(files.map(fenced));
+    let parts = files.iter().map(String::as_str).chain([text]);
+    Vec::from_iter(parts.filter(|it| !it.is_empty())).join("\n\n")
+}
+
+fn message(turn: &Value, images: &HashMap<String, Image>) -> Message {
     let mut message = Message::new(text(&turn["role"]), "");
     for picture in list(&turn["images"]) {
         match images.get(text(&picture["file"])) {
@@ -256,8 +260,8 @@ fn message(turn: &Value, images: &HashMap<String, Image>) -> Message {
             None => message.content += "[An image is missing here.]\n",
         }
     }
-    let parts = list(&turn["files"]).iter().map(fenced).chain([text(&turn["content"]).into()]);
-    message.content += &Vec::from_iter(parts.filter(|it| !it.is_empty())).join("\n\n");
+    let files = list(&turn["files"]).iter().map(|it| (text(&it["name"]), text(&it["text"])));
+    message.content += &with_files(text(&turn["content"]), files);
     message
 }
 

@@ -5,12 +5,13 @@ use siskin_server::app::Description;
 use siskin_store::Location;
 use siskin_text::Text;
 
+use super::abilities::fit;
 use super::loader::{Loader, Selection};
 use super::previews::Previews;
-use crate::Result;
 use crate::advice::Internal;
 use crate::files::reading_bytes;
 use crate::load::Described;
+use crate::{Abilities, Result, Sight};
 
 /// A model that is not loaded is read and planned, and stays unloaded.
 pub fn describe(
@@ -25,22 +26,35 @@ pub fn describe(
             &spec,
             &it.model.served.preparer.text,
             it.plan.context,
+            it.plan.vision,
             &it.selection,
         ));
     }
     drop(residents);
+    let reserve = || loader.reserve("reading that model", reading_bytes(&selection.path));
+    let abilities = reserve().and_then(|_memory| Abilities::read(&selection.path))?;
+    let selection = &Selection { options: fit(&selection.options, abilities), ..selection.clone() };
     let context = previews.plan(loader, selection)?["context"].as_u64().unwrap_or_default();
-    let _memory = loader.reserve("reading that model", reading_bytes(&selection.path))?;
+    let (_memory, sight) = (reserve()?, abilities.sight);
     let described = Described::at(&Location::at(&selection.path).map_err(Internal::public)?)?;
-    Ok(description(&described.spec, &described.text?, context as usize, selection))
+    Ok(description(&described.spec, &described.text?, context as usize, sight, selection))
 }
 
-fn description(spec: &Spec, text: &Text, context: usize, selection: &Selection) -> Description {
+fn description(
+    spec: &Spec,
+    text: &Text,
+    context: usize,
+    sight: Sight,
+    selection: &Selection,
+) -> Description {
+    let writes = spec.embedder.is_none();
     let capabilities = [
-        ("completion", true),
-        ("tools", text.dialect().is_some()),
-        ("insert", text.can_infill()),
-        ("thinking", text.reasoning != Reasoning::None),
+        ("completion", writes),
+        ("embedding", !writes),
+        ("vision", matches!(sight, Sight::NotLoaded | Sight::Loaded)),
+        ("tools", writes && text.dialect().is_some()),
+        ("insert", writes && text.can_infill()),
+        ("thinking", writes && text.reasoning != Reasoning::None),
     ];
     Description {
         family: spec.family.into(),

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use siskin_runtime::Unavailable;
-use siskin_server::{ModelEntry, Models, PendingLease, Refusal, Residency, Wanted};
+use siskin_server::{ModelEntry, Models, Need, PendingLease, Refusal, Residency, Wanted};
 
 use super::loader::Loader;
 use super::manager::Manager;
@@ -23,14 +23,16 @@ pub struct Names {
     pub served: String,
 }
 
-/// Finds the model that has this name. Only with `or_default` does the default take any other.
+/// Finds the model that has this name. Only for a request, which has a need, does the default take
+/// any other.
 pub fn resolve(
     loader: &Loader,
     store: Option<&crate::Store>,
     text: &str,
-    or_default: bool,
+    need: Option<Need>,
 ) -> Result<Names, Refusal> {
-    let fallback = if text.is_empty() { loader.unnamed() } else { loader.default() };
+    let fallback =
+        if text.is_empty() { loader.unnamed(need.unwrap_or_default()) } else { loader.default() };
     let fallback = fallback.map(|it| Names { own: it.name, served: it.served_name });
     let bare = text.strip_suffix(":latest");
     let is_named = |it: &Names| text.is_empty() || text == it.served || text == it.own;
@@ -40,7 +42,7 @@ pub fn resolve(
         (Some(Ok((name, _))), _) => Ok(Names { own: name.clone(), served: name }),
         (None, Some(fallback)) => Ok(fallback),
         (_, Some(fallback)) if bare == Some(&fallback.served) => Ok(fallback),
-        (Some(Err(siskin_store::Error::NotInstalled { .. })), Some(fallback)) if or_default => {
+        (Some(Err(siskin_store::Error::NotInstalled { .. })), Some(fallback)) if need.is_some() => {
             Ok(fallback)
         }
         (Some(Err(error)), _) if !text.is_empty() => {
@@ -48,21 +50,22 @@ pub fn resolve(
         }
         _ => Err(Refusal::invalid(
             "model",
-            "is missing, and no model is loaded. Name one of those that /v1/models lists.",
+            "is missing, and no model is loaded for this route. Name one of those that /v1/models lists.",
         )),
     }
 }
 
 impl Directory {
-    fn names(&self, text: &str, or_default: bool) -> Result<Names, Refusal> {
-        resolve(&self.loader, self.manager.as_ref().map(|it| &it.store), text, or_default)
+    fn names(&self, text: &str, need: Option<Need>) -> Result<Names, Refusal> {
+        resolve(&self.loader, self.manager.as_ref().map(|it| &it.store), text, need)
     }
 }
 
 impl Models for Directory {
     fn lease(&self, wanted: &Wanted) -> Result<PendingLease, Refusal> {
-        let (name, default) = (self.names(&wanted.name, true)?.own, self.loader.default());
-        self.loader.lease(&name, wanted.keep_alive, || {
+        let (name, default) =
+            (self.names(&wanted.name, Some(wanted.need))?.own, self.loader.default());
+        self.loader.lease(&name, wanted, || {
             let Some(manager) = &self.manager else { return default.ok_or_else(Refusal::stopping) };
             manager
                 .select(&name, None)
@@ -71,7 +74,7 @@ impl Models for Directory {
     }
 
     fn retire(&self, name: &str) -> Result<(), Refusal> {
-        self.names(name, false).map(|names| self.loader.retire(&names.own))
+        self.names(name, None).map(|names| self.loader.retire(&names.own))
     }
 
     fn list(&self) -> Vec<ModelEntry> {
@@ -118,7 +121,7 @@ impl Models for Directory {
     }
 
     fn resolve(&self, name: &str) -> Result<String, Refusal> {
-        self.names(name, true).map(|names| names.served)
+        self.names(name, Some(Need::Text)).map(|names| names.served)
     }
 
     fn check_health(&self) -> Result<(), Unavailable> {

@@ -12,7 +12,7 @@ use siskin_store::Progress;
 
 use super::loader::Loader;
 use crate::working::JOB_BYTES;
-use crate::{ErrorKind, InstalledModel, PullOptions, PullProgress, PullStage, Store};
+use crate::{ErrorKind, PartSource, PullOptions, PullProgress, PullStage, Store};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -42,6 +42,8 @@ pub struct Download {
     error: Option<String>,
     #[serde(skip)]
     pub source: String,
+    /// Whether it adds the image encoder to an installed model.
+    is_vision: bool,
 }
 
 pub struct Downloads {
@@ -97,7 +99,8 @@ impl Downloads {
         self: &Arc<Self>,
         name: String,
         source: String,
-        when_installed: impl Fn(&InstalledModel) + Send + 'static,
+        vision: bool,
+        when_installed: impl Fn(&str) + Send + 'static,
     ) {
         let mut all = self.all.lock();
         let is_its_turn = !all.values().any(|it| it.stage.has_turn());
@@ -112,10 +115,11 @@ impl Downloads {
             return;
         }
         (download.stage, download.error, download.source) = (Stage::Queued, None, source.clone());
+        download.is_vision = vision;
         let this = self.clone();
-        std::thread::spawn(with_current_log(
-            move || while this.pull(&name, &source, &when_installed) {},
-        ));
+        std::thread::spawn(with_current_log(move || {
+            while this.pull(&name, &source, vision, &when_installed) {}
+        }));
     }
 
     pub fn pause(&self, name: &str) {
@@ -143,13 +147,18 @@ impl Downloads {
     }
 
     /// Returns whether it was paused and resumed meanwhile, and must be run again.
-    fn pull(&self, name: &str, source: &str, when_installed: impl Fn(&InstalledModel)) -> bool {
+    fn pull(&self, name: &str, source: &str, vision: bool, when_installed: impl Fn(&str)) -> bool {
         let outcome = self.await_turn(name).then(|| {
             let _memory = self.loader.reserve("a download", JOB_BYTES)?;
             let report = |progress| self.report(name, progress);
-            self.store.pull(source, &PullOptions::default(), report)
+            match vision {
+                true => {
+                    self.store.pull_vision(name, &PartSource::Usual, report).map(|()| name.into())
+                }
+                false => self.store.pull(source, &PullOptions::default(), report).map(|it| it.name),
+            }
         });
-        if let Some(Ok(installed)) = &outcome {
+        if let Some(Ok::<String, _>(installed)) = &outcome {
             when_installed(installed);
         }
         let mut all = self.all.lock();

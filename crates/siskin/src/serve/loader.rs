@@ -9,16 +9,17 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use siskin_engine::{Ledger, Reservation, Shortage};
 use siskin_runtime::{Job, Lease, LoadedModel, Registry, Unavailable, WORKING_BYTES};
-use siskin_server::{PendingLease, Refusal, with_current_log};
+use siskin_server::{Need, PendingLease, Refusal, Wanted, with_current_log};
 use tokio::sync::oneshot;
 
+use super::abilities::has_encoder_part;
 use super::loading::{Opened, Running};
 use super::restoration::Restoration;
 use crate::advice::Internal;
 use crate::load::Described;
 use crate::memory::Memory;
 use crate::working::{IDLE_BYTES, IDLE_DRIVER_BYTES, Overhead};
-use crate::{Error, ErrorKind, LoadOptions, Plan, Result, ServeOptions};
+use crate::{Device, Error, ErrorKind, LoadOptions, Plan, Result, ServeOptions, Sight};
 
 /// How long a job waits for memory that other work has.
 const RESERVE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -37,9 +38,12 @@ pub struct Selection {
     /// What clients see it as. It is no path.
     pub served_name: String,
     pub path: PathBuf,
+    /// With `vision`, a model that has no encoder is loaded without.
     pub options: LoadOptions,
     /// How long it stays without a request, unless it is the default.
     pub keep_alive: Duration,
+    /// Whether its context is more than a stored default.
+    pub insists_on_context: bool,
 }
 
 /// A model that is in memory.
@@ -99,9 +103,22 @@ struct State {
 struct Load {
     id: u64,
     selection: Selection,
-    waiters: Vec<oneshot::Sender<Result<Lease, Refusal>>>,
+    waiters: Vec<Waiter>,
     /// Whether the user asked for it, and not only a request.
     is_chosen: bool,
+    /// Whether it is kept from the GPU that its settings ask for, since it is taken to make embeddings.
+    is_aside: bool,
+}
+
+struct Waiter {
+    need: Need,
+    sender: oneshot::Sender<Result<Lease, Refusal>>,
+}
+
+impl Waiter {
+    fn is_closed(&self) -> bool {
+        self.sender.is_closed()
+    }
 }
 
 impl Resident {
@@ -112,6 +129,19 @@ impl Resident {
 
     fn is_on_gpu(&self) -> bool {
         self.plan.is_on_gpu
+    }
+
+    fn embeds(&self) -> bool {
+        self.model.served.preparer.embedding_size.is_some()
+    }
+
+    /// Whether it would see images if it were loaded again.
+    fn could_see(&self) -> bool {
+        match self.plan.vision {
+            Sight::NotLoaded => true,
+            Sight::NotInstalled => has_encoder_part(&self.selection.path),
+            Sight::Blind | Sight::Loaded => false,
+        }
     }
 }
 
@@ -124,8 +154,9 @@ impl State {
         self.residents.iter().filter(|it| !it.is_closing)
     }
 
-    fn latest(&self) -> Option<&Resident> {
-        self.open().min_by_key(|it| it.model.unused_for())
+    /// Among the models that make embeddings, or among the others.
+    fn latest(&self, embeds: bool) -> Option<&Resident> {
+        self.open().filter(|it| it.embeds() == embeds).min_by_key(|it| it.model.unused_for())
     }
 
     /// `None` for a model that stays.
@@ -134,9 +165,50 @@ impl State {
         expires.then(|| selection.keep_alive.saturating_sub(model.unused_for().unwrap_or_default()))
     }
 
-    fn enqueue(&mut self, selection: Selection, is_chosen: bool) {
+    fn enqueue(&mut self, selection: Selection, is_chosen: bool) -> &mut Load {
         self.loads += 1;
-        self.queue.push_back(Load { id: self.loads, selection, waiters: Vec::new(), is_chosen });
+        let waiters = Vec::new();
+        self.queue.push_back(Load {
+            id: self.loads,
+            selection,
+            waiters,
+            is_chosen,
+            is_aside: false,
+        });
+        self.queue.back_mut().expect("it was just added")
+    }
+
+    /// The load of this model that meets a need, which is queued if there is none.
+    fn load_for(
+        &mut self,
+        name: &str,
+        need: Need,
+        select: impl FnOnce() -> Result<Selection, Refusal>,
+    ) -> Result<&mut Load, Refusal> {
+        let (sees, running) = (need == Need::Vision, self.loading.as_ref().map(|it| it.0));
+        let suits =
+            |load: &Load| !sees || load.selection.options.vision || Some(load.id) != running;
+        if let Some(at) = self.queue.iter().position(|it| it.selection.name == name && suits(it)) {
+            self.queue[at].selection.options.vision |= sees;
+            return Ok(&mut self.queue[at]);
+        }
+        let open = self.open().map(|it| &it.selection).find(|it| it.name == name).cloned();
+        // The default must come back even if the client that had it unloaded hangs up.
+        let is_chosen = open.is_some() && self.is_default(name);
+        let mut selection = open.map_or_else(select, Ok)?;
+        let options = &mut selection.options;
+        options.vision |= sees;
+        // On a GPU, it would take the place of the model that is there.
+        let is_aside = need == Need::Embeddings
+            && options.device == Device::Auto
+            && options.device.loads_drivers()
+            && self.open().any(|it| !it.embeds());
+        if is_aside {
+            options.device = Device::Cpu;
+        }
+        let load = self.enqueue(selection, is_chosen);
+        load.is_aside = is_aside;
+        Ok(load)
     }
 
     /// Ends the requests for these models, running or waiting, and has them unloaded.
@@ -262,17 +334,18 @@ impl Loader {
         Ok(Overhead { drivers: self.state.lock().has_drivers, ..Overhead::default() })
     }
 
-    /// Of the default model, or if that is not on its way, of the one that was used last.
+    /// Of the default model, or if that is not on its way, of the one that was used last. No model
+    /// that makes embeddings counts.
     pub fn status(&self) -> Status {
         let state = self.state.lock();
-        let resident = state.open().find(|it| state.is_default(&it.selection.name));
+        let resident = state.open().find(|it| state.is_default(&it.selection.name) && !it.embeds());
         match (&state.default, &state.failure) {
             (Some(it), _) if state.queue.iter().any(|load| load.selection.name == it.name) => {
                 Status::Loading(it.clone())
             }
             (Some(it), Some(error)) => Status::Failed(it.clone(), error.clone()),
             _ => resident
-                .or(state.latest())
+                .or(state.latest(false))
                 .map_or(Status::Idle, |it| Status::Ready(it.clone().into())),
         }
     }
@@ -282,9 +355,14 @@ impl Loader {
     }
 
     /// The model for a request that names none.
-    pub fn unnamed(&self) -> Option<Selection> {
+    pub fn unnamed(&self, need: Need) -> Option<Selection> {
         let state = self.state.lock();
-        state.default.clone().or_else(|| state.latest().map(|it| it.selection.clone()))
+        let latest = state.latest(need == Need::Embeddings).map(|it| &it.selection);
+        let embeds =
+            state.residents.iter().any(|it| it.embeds() && state.is_default(&it.selection.name));
+        let default = state.default.as_ref();
+        if embeds == (need == Need::Embeddings) { default.or(latest) } else { latest.or(default) }
+            .cloned()
     }
 
     /// Each with the time that it has left.
@@ -369,10 +447,10 @@ impl Loader {
     pub fn lease(
         &self,
         name: &str,
-        keep_alive: Option<Duration>,
+        &Wanted { keep_alive, need, .. }: &Wanted,
         select: impl FnOnce() -> Result<Selection, Refusal>,
     ) -> Result<PendingLease, Refusal> {
-        let (waiter, pending) = oneshot::channel();
+        let (sender, pending) = oneshot::channel();
         let mut state = self.state.lock();
         let is_default = state.is_default(name);
         if state.ending.is_some() {
@@ -386,11 +464,11 @@ impl Loader {
             match resident.model.check_files() {
                 Err(error) if is_default => return Err(Refusal::unavailable(error.to_string())),
                 Err(_) => resident.stop(),
-                Ok(()) if resident.is_closing => {}
+                Ok(()) if resident.is_closing || need == Need::Vision && resident.could_see() => {}
                 Ok(()) => {
                     resident.selection.keep_alive =
                         keep_alive.unwrap_or(resident.selection.keep_alive);
-                    drop(waiter.send(Ok(resident.model.lease())));
+                    drop(sender.send(Ok(resident.model.lease())));
                     self.changed.notify_all();
                     return Ok(pending);
                 }
@@ -399,13 +477,10 @@ impl Loader {
         state.queue.iter_mut().for_each(|load| load.waiters.retain(|it| !it.is_closed()));
         if state.queue.iter().map(|load| load.waiters.len()).sum::<usize>() > self.options.queue {
             return Err(Refusal::queue_full());
-        } else if state.queue.iter().all(|load| load.selection.name != name) {
-            state.enqueue(select()?, false);
         }
-        let load =
-            state.queue.iter_mut().find(|it| it.selection.name == name).expect("it is queued");
+        let load = state.load_for(name, need, select)?;
         load.selection.keep_alive = keep_alive.unwrap_or(load.selection.keep_alive);
-        load.waiters.push(waiter);
+        load.waiters.push(Waiter { need, sender });
         self.changed.notify_all();
         Ok(pending)
     }
@@ -482,10 +557,20 @@ impl Loader {
             (Err::<_, Error>(error), Some(load)) => {
                 let message =
                     format!("cannot load {}: {}", selection.served_name, error.command_message());
-                for waiter in load.waiters {
-                    drop(waiter.send(Err(Refusal::unavailable(&message))));
+                // A model that has no room for its encoder still answers without.
+                let was_for_image = load.waiters.iter().any(|it| it.need == Need::Vision);
+                let (failed, others): (Vec<_>, Vec<_>) = load
+                    .waiters
+                    .into_iter()
+                    .partition(|it| it.need == Need::Vision || !was_for_image);
+                for waiter in failed {
+                    drop(waiter.sender.send(Err(Refusal::unavailable(&message))));
                 }
-                if state.is_default(&selection.name) {
+                if was_for_image {
+                    let mut selection = load.selection;
+                    selection.options.vision = false;
+                    state.enqueue(selection, is_chosen).waiters = others;
+                } else if state.is_default(&selection.name) {
                     state.failure = Some(error.clone());
                 }
                 Err(error)
@@ -503,16 +588,26 @@ impl Loader {
 
     /// Lets the requests in, and gives the worker its thread.
     fn start(self: &Arc<Self>, state: &mut State, load: Load, running: Running) {
-        let (Load { selection, waiters, .. }, loader) = (load, self.clone());
+        let (Load { mut selection, mut waiters, is_aside, .. }, loader) = (load, self.clone());
         let Running { worker, opened: Opened { model, plan, described }, restoration, share } =
             running;
         if state.is_default(&selection.name) {
             state.failure = None;
         }
-        waiters.into_iter().for_each(|waiter| drop(waiter.send(Ok(model.lease()))));
+        selection.options.vision = plan.vision == Sight::Loaded;
+        // Those that came with an image meanwhile need no other load, unless it would add an encoder.
+        state.queue.retain_mut(|later| {
+            let is_met = later.selection.name == selection.name
+                && !later.is_chosen
+                && plan.vision != Sight::NotLoaded;
+            waiters.extend(later.waiters.extract_if(.., |_| is_met));
+            !is_met
+        });
+        waiters.into_iter().for_each(|waiter| drop(waiter.sender.send(Ok(model.lease()))));
+        let is_closing = is_aside && model.served.preparer.embedding_size.is_none();
         self.registry.register(model.clone());
         let name = selection.name.clone();
-        state.residents.push(Resident { selection, model, plan, described, is_closing: false });
+        state.residents.push(Resident { selection, model, plan, described, is_closing });
         let work = with_current_log(move || {
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| worker.run()));
             match outcome {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use siskin_engine::{Demand, Share};
 use siskin_runtime::{Epoch, LoadedModel, WORKING_BYTES, Worker};
 
+use super::abilities::fit;
 use super::loader::{Loader, QUICK_POLL_INTERVAL, Selection};
 use super::restoration::Restoration;
 use super::shared::{Shared, load_shared};
@@ -17,7 +18,7 @@ use crate::advice::Internal;
 use crate::files::reading_bytes;
 use crate::load::{Described, Needs};
 use crate::working::Overhead;
-use crate::{Error, ErrorKind, Plan, Result, ServeOptions};
+use crate::{Abilities, Error, ErrorKind, LoadOptions, Plan, Result, ServeOptions};
 
 pub struct Running {
     pub worker: Worker,
@@ -34,8 +35,8 @@ pub struct Opened {
 }
 
 impl Loader {
-    /// `None` if the load is given up. With `warms`, it reads as many experts as fit.
-    pub(super) fn open(&self, selection: &Selection, warms: bool) -> Result<Option<Running>> {
+    /// `None` if the load is given up. One that the user has chosen reads as many experts as fit.
+    pub(super) fn open(&self, selection: &Selection, is_chosen: bool) -> Result<Option<Running>> {
         let ledger = &self.registry.ledger;
         loop {
             let Some(mut overhead) = self.clear_way(selection) else { return Ok(None) };
@@ -59,7 +60,7 @@ impl Loader {
             }
             if misfit.get().is_none() {
                 let admit = |needs: Needs| self.admit(&share, needs, is_alone, &misfit);
-                match self.load(selection, overhead, &share, &admit, warms) {
+                match self.load(selection, overhead, &share, &admit, is_chosen) {
                     Err(error) if error.kind() == ErrorKind::Cancelled => {}
                     outcome => return outcome.map(Some),
                 }
@@ -113,14 +114,27 @@ impl Loader {
 
     fn load(
         &self,
-        Selection { served_name, path, options, .. }: &Selection,
+        Selection { served_name, path, options, insists_on_context, .. }: &Selection,
         overhead: Overhead,
         share: &Arc<Share>,
         admit: &dyn Fn(Needs) -> Result<()>,
-        warms: bool,
+        is_chosen: bool,
     ) -> Result<Running> {
         let ServeOptions { prompt_cache, think, queue, store, .. } = &self.options;
         let epoch = store.as_ref().map_or_else(Epoch::default, |store| Epoch::read(&store.epoch()));
+        let mut fitted = options.clone();
+        if options.vision || options.context.is_some() {
+            fitted = fit(options, Abilities::read(path)?);
+        }
+        // The user who names a model with a context that it cannot have is told so.
+        let options = &LoadOptions {
+            context: if is_chosen && *insists_on_context {
+                options.context
+            } else {
+                fitted.context
+            },
+            ..fitted
+        };
         let Shared { mut scheduler, mut served, plan, files, digest, described } =
             load_shared(path, options, prompt_cache.clone(), epoch, overhead, admit)?;
         let digest = digest.map_or_else(|| files.digest(), Ok)?;
@@ -128,7 +142,7 @@ impl Loader {
         scheduler.set_share(share.clone());
         let (model, jobs) = LoadedModel::new(served, plan.parallel + queue, files.stamps.clone());
         let mut worker = Worker::new(scheduler, share.clone(), (model.clone(), jobs));
-        if warms {
+        if is_chosen {
             worker.warm(&|| self.is_wanted()).map_err(Internal::public)?;
         }
         Ok(Running {

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use siskin_server::Refusal;
 use siskin_server::app::{Description, ModelManager, PullState};
+use siskin_server::{Need, Refusal};
 use siskin_store::Found;
 use siskin_store::settings::LoadSettings;
 use siskin_text::SamplingDefaults;
@@ -20,8 +21,8 @@ use super::loader::{Loader, Resident, Selection, Status};
 use super::preferences::{Preferences, settings_of};
 use super::previews::Previews;
 use crate::advice::Internal;
-use crate::files::name_of;
-use crate::{Error, ErrorKind, PlanParts, Resources, Result, Store};
+use crate::files::{name_of, reading_bytes};
+use crate::{Abilities, Error, ErrorKind, PlanParts, Resources, Result, Store};
 
 /// Reading a model's headers, without building its tokenizer.
 const HEADER_BYTES: u64 = 32 << 20;
@@ -41,6 +42,8 @@ pub struct Manager {
     first: OnceLock<String>,
     /// Whether each of the other programs' models runs, by its path and size.
     verdicts: Mutex<HashMap<(PathBuf, u64), bool>>,
+    /// Whether each model makes embeddings, by its path and when that was changed.
+    embedders: Mutex<HashMap<(PathBuf, SystemTime), bool>>,
 }
 
 impl Manager {
@@ -55,6 +58,7 @@ impl Manager {
             disk_speed: OnceLock::new(),
             first: OnceLock::new(),
             verdicts: Mutex::default(),
+            embedders: Mutex::default(),
         })
     }
 
@@ -90,6 +94,22 @@ impl Manager {
             verdicts.get(&key) == Some(&true)
         });
         all
+    }
+
+    /// Whether a model makes embeddings, and so is none for the page. One that there is no memory to
+    /// look at is left for later.
+    fn embeds(&self, name: &str) -> bool {
+        let Ok(path) = self.path_of(name) else { return false };
+        let Ok(changed) = path.metadata().and_then(|it| it.modified()) else { return false };
+        let (key, mut known) = ((path, changed), self.embedders.lock());
+        let mut memory = self.loader.registry.ledger.reservation();
+        if !known.contains_key(&key)
+            && memory.reserve(reading_bytes(&key.0).min(HEADER_BYTES)).is_ok()
+        {
+            pollster::block_on(memory.granted());
+            known.insert(key.clone(), Abilities::read(&key.0).is_ok_and(|it| it.embeds));
+        }
+        known.get(&key) == Some(&true)
     }
 
     fn details(&self, Resident { model, plan, .. }: Resident) -> Value {
@@ -128,11 +148,12 @@ impl Manager {
     /// With `loads`, it is loaded once it is whole, unless another is.
     fn pull(self: &Arc<Self>, name: String, source: String, loads: bool) {
         let app = self.clone();
-        self.downloads.start(name, source, move |installed| {
+        self.downloads.start(name, source, false, move |installed| {
             app.previews.lock().forget();
             if loads
+                && !app.embeds(installed)
                 && let Status::Idle | Status::Failed(..) = app.loader.status()
-                && let Ok(selection) = app.select(&installed.name, None)
+                && let Ok(selection) = app.select(installed, None)
             {
                 app.loader.choose(selection);
             }
@@ -160,16 +181,27 @@ impl Manager {
 
     /// Only once it has loaded, so that one that crashes is not tried at every start.
     pub fn remember(&self, loaded: &Selection) {
-        self.preferences.lock().remember(Some(&loaded.name));
+        if !self.embeds(&loaded.name) {
+            self.preferences.lock().remember(Some(&loaded.name));
+        }
     }
 
     pub fn select(&self, name: &str, choice: Option<LoadSettings>) -> Result<Selection> {
         let path = self.path_of(name)?;
-        let (mut options, keep_alive) = self.preferences.lock().options(name, choice)?;
+        let preferences = self.preferences.lock();
+        let insists_on_context = choice.is_some() || preferences.has_context_flag();
+        let (mut options, keep_alive) = preferences.options(name, choice)?;
         options.chat_template.take_if(|_| self.first.get().is_none_or(|first| first != name));
         let served_name =
             if self.external_path.get() == Some(&path) { name_of(&path) } else { name.into() };
-        Ok(Selection { name: name.into(), served_name, path, options, keep_alive })
+        Ok(Selection {
+            name: name.into(),
+            served_name,
+            path,
+            options,
+            keep_alive,
+            insists_on_context,
+        })
     }
 
     fn path_of(&self, name: &str) -> Result<PathBuf> {
@@ -232,7 +264,10 @@ impl ModelManager for Manager {
             let name = path.display().to_string();
             models.push(Listed { name, is_file: true, ..Listed::default() });
         }
-        models.iter_mut().for_each(|model| self.refine_least(model, budget));
+        for model in &mut models {
+            model.embeds |= (model.is_file || model.bytes.is_some()) && self.embeds(&model.name);
+            self.refine_least(model, budget);
+        }
         json!({
             "models": models,
             "memory_bytes": memory.limit,
@@ -250,6 +285,20 @@ impl ModelManager for Manager {
                 Err(Refusal::bad_request(format!("`{source}` is installed already, as `{name}`.")))
             }
         }
+    }
+
+    fn add_vision(self: Arc<Self>, name: String) -> Result<(), Refusal> {
+        self.installed(&name).map_err(refusal)?;
+        let app = self.clone();
+        self.downloads.start(name.clone(), name, true, move |installed| {
+            app.previews.lock().forget();
+            let is_the_pages = app.status()["model"].as_str().is_none_or(|it| it == installed);
+            if is_the_pages && let Ok(mut selection) = app.select(installed, None) {
+                selection.options.vision = true;
+                app.loader.choose(selection);
+            }
+        });
+        Ok(())
     }
 
     fn repair(self: Arc<Self>, name: String) -> Result<(), Refusal> {
@@ -298,6 +347,11 @@ impl ModelManager for Manager {
 
     fn load(&self, name: &str, choice: Option<LoadSettings>) -> Result<(), Refusal> {
         let selection = self.select(name, choice.clone()).map_err(refusal)?;
+        if self.embeds(name) {
+            return Err(Refusal::bad_request(format!(
+                "{name} makes embeddings, and cannot chat. It is loaded when a program asks for it."
+            )));
+        }
         // A repair that was paused, or failed.
         self.downloads.forget(name);
         if let Some(choice) = choice {
@@ -326,7 +380,7 @@ impl ModelManager for Manager {
         let mut models =
             Vec::from_iter(self.loader.residents().into_iter().map(|it| it.0.selection));
         if !name.is_empty() {
-            let own = resolve(&self.loader, Some(&self.store), name, false).map(|it| it.own).ok();
+            let own = resolve(&self.loader, Some(&self.store), name, None).map(|it| it.own).ok();
             models.retain(|it| it.name == name || Some(&it.name) == own.as_ref());
         }
         models.iter().for_each(|it| self.loader.unload(&it.name));
@@ -359,7 +413,7 @@ impl ModelManager for Manager {
     }
 
     fn describe(&self, name: &str) -> Result<Description, Refusal> {
-        let name = resolve(&self.loader, Some(&self.store), name, true)?.own;
+        let name = resolve(&self.loader, Some(&self.store), name, Some(Need::Text))?.own;
         let selection = self.select(&name, None).map_err(refusal)?;
         descriptions::describe(&self.loader, &mut self.previews.lock(), &selection).map_err(refusal)
     }

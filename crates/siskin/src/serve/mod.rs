@@ -1,5 +1,6 @@
 //! The public server: its options, and the wiring of the HTTP side to the loader.
 
+mod abilities;
 mod conversation;
 mod descriptions;
 mod directory;
@@ -135,6 +136,7 @@ impl Server {
                 path: path.into(),
                 options: load.clone(),
                 keep_alive: Duration::MAX,
+                insists_on_context: true,
             },
         };
         let greeting = self.greeting(&first.served_name);

@@ -48,6 +48,10 @@ impl Preferences {
         AppSettings::read(self.store.home()).err().map(|error| error.to_string())
     }
 
+    pub fn has_context_flag(&self) -> bool {
+        self.flags.context.is_some()
+    }
+
     pub fn last_model(&self) -> Option<String> {
         self.read().last_model
     }

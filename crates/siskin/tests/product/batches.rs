@@ -72,7 +72,7 @@ fn a_bad_line_fails_alone_and_runs_once_it_is_mended() {
         "{oops".into(),
         "{oops".into(),
         request(1, 3),
-        request(2, 2).replace("chat/completions", "embeddings"),
+        request(2, 2).replace("chat/completions", "moderations"),
         request(3, 2).replace("\"temperature\":0", "\"best_of\":2"),
         "x".repeat(5 << 20),
         request(4, 2).replace("chat/completions", "messages"),

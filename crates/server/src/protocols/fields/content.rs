@@ -5,6 +5,7 @@ use serde_json::Value;
 use siskin_text::Message;
 
 use super::values::{TextOr, kind_of};
+use crate::images::Images;
 use crate::json;
 use crate::refusal::{Refusal, Result};
 
@@ -44,11 +45,36 @@ impl Content {
         Vec::from_iter(self.0.into_iter().map(Part::text)).join("\n")
     }
 
+    /// Adds the parts to a message. Texts that meet are on lines of their own. Templates take images
+    /// only from the user and from tools.
+    pub fn fill(self, mut message: Message, images: &Images) -> Result<Message> {
+        let (shows_images, mut follows_text) = (matches!(&*message.role, "user" | "tool"), false);
+        for part in self.0 {
+            let image = match &part {
+                Part::Image { key, .. } if shows_images => images.get(key)?,
+                _ => None,
+            };
+            if std::mem::replace(&mut follows_text, image.is_none()) && image.is_none() {
+                message.content.push('\n');
+            }
+            match image {
+                Some(image) => message.push_image(image),
+                None => message.content += &part.text(),
+            }
+        }
+        Ok(message)
+    }
+
     /// As [`Part::refuse_in_question`], for each part of the message at this path.
-    pub fn refuse_in_question(&self, path: &str, messages: &[Message]) -> Result<()> {
+    pub fn refuse_in_question(
+        &self,
+        path: &str,
+        messages: &[Message],
+        images: &Images,
+    ) -> Result<()> {
         let mut parts = self.0.iter().enumerate();
         parts.try_for_each(|(at, part)| {
-            part.refuse_in_question(&format!("{path}.content[{at}]"), messages)
+            part.refuse_in_question(&format!("{path}.content[{at}]"), messages, images)
         })
     }
 }
@@ -64,6 +90,11 @@ pub fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
 #[serde(try_from = "Value")]
 pub enum Part {
     Text(String),
+    /// With its type, and its key among the request's [`Images`] if it was inline.
+    Image {
+        kind: String,
+        key: String,
+    },
     /// With its type.
     Unreadable(String),
 }
@@ -74,7 +105,7 @@ impl Part {
     pub fn text(self) -> String {
         match self {
             Self::Text(text) => text,
-            Self::Unreadable(kind) => {
+            Self::Unreadable(kind) | Self::Image { kind, .. } => {
                 format!("[Content of type {kind} was left out here, since you can read only text.]")
             }
         }
@@ -82,15 +113,26 @@ impl Part {
 
     /// For a part of the question itself. `messages` are those before it: an agent that shows a
     /// tool's picture sends it as the user's, and must be able to go on.
-    pub fn refuse_in_question(&self, path: &str, messages: &[Message]) -> Result<()> {
-        match self {
-            Self::Unreadable(kind) if messages.last().is_none_or(|last| last.role != "tool") => {
-                let problem =
-                    format_args!("is of type `{kind}`, and Siskin reads only text. Leave it out.");
-                Err(Refusal::invalid(path, problem))
+    pub fn refuse_in_question(
+        &self,
+        path: &str,
+        messages: &[Message],
+        images: &Images,
+    ) -> Result<()> {
+        let kind = match self {
+            _ if messages.last().is_some_and(|last| last.role == "tool") => return Ok(()),
+            Self::Image { kind, key } if images.get(key)?.is_none() => kind,
+            Self::Unreadable(kind) => kind,
+            _ => return Ok(()),
+        };
+        let cause = match self {
+            _ if images.is_withheld() => "this model reads only text. Leave it out.",
+            Self::Image { .. } => {
+                "Siskin fetches no address and opens no file. Send the image inline, in base64."
             }
-            _ => Ok(()),
-        }
+            _ => "Siskin reads only text and images. Leave it out.",
+        };
+        Err(Refusal::invalid(path, format_args!("is of type `{kind}`, and {cause}")))
     }
 }
 
@@ -124,6 +166,12 @@ impl TryFrom<Value> for Part {
                 Some(format!("The tool {name} can now be called."))
             }
             "document" | "search_result" | "compaction" => json::read::<Document>(&part)?.text()?,
+            "image" | "image_url" | "input_image" | "computer_screenshot" => {
+                let places =
+                    [&part["image_url"], &part["image_url"]["url"], &part["source"]["data"]];
+                let key = places.into_iter().find_map(Value::as_str).unwrap_or_default();
+                return Ok(Self::Image { kind: kind.into(), key: key.into() });
+            }
             _ => None,
         };
         Ok(text.map_or_else(|| Self::Unreadable(format!("{kind:.40}")), Self::Text))

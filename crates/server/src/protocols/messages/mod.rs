@@ -15,6 +15,7 @@ use super::fields::content::{Content, Part};
 use super::fields::keep_reasoning;
 use super::fields::tools::{self, Function};
 use super::fields::values::{Count, TextOr, kind_of};
+use crate::images::Images;
 use crate::json;
 use crate::refusal::{Refusal, Result};
 
@@ -51,7 +52,7 @@ struct ContextManagement {
     edits: Option<Vec<ClearThinking>>,
 }
 
-pub fn read(body: &Value) -> Result<(Request, Box<dyn Reporter>)> {
+pub fn read(body: &Value, images: &Images) -> Result<(Request, Box<dyn Reporter>)> {
     let body: Body = json::read(body)?;
     let mut chat =
         Chat { messages: Vec::from_iter(body.system.and_then(system)), ..Chat::default() };
@@ -61,7 +62,7 @@ pub fn read(body: &Value) -> Result<(Request, Box<dyn Reporter>)> {
             Declaration::Hosted(kind) => tools::skip_hosted(&kind),
         }
     }
-    turns::add(body.messages, &mut chat)?;
+    turns::add(body.messages, images, &mut chat)?;
     chat.opening = chat.messages.pop_if(|last| last.role == "assistant" && last.calls.is_empty());
     for ClearThinking(turns) in
         body.context_management.and_then(|it| it.edits).into_iter().flatten()

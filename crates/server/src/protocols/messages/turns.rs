@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 use siskin_text::{Call, Chat, Message};
 
 use super::Declaration;
+use crate::images::Images;
 use crate::json;
 use crate::protocols::fields::content::{Content, Part, Role};
 use crate::protocols::fields::values::{TextOr, kind_of};
@@ -33,7 +34,7 @@ enum ContentBlock {
     Part(Part),
     Thinking(String),
     Call(Call),
-    Result(Message),
+    Result(Message, Content),
     Addition(Declaration),
     /// With the tool's name.
     Removal(String),
@@ -85,8 +86,8 @@ impl TryFrom<Value> for ContentBlock {
             "tool_result" => {
                 let ToolResult { tool_use_id, content, is_error } = json::read(&block)?;
                 let prefix = if is_error == Some(true) { "Error: " } else { "" };
-                let text = prefix.to_string() + &content.unwrap_or_default().text();
-                Self::Result(Message { call_id: tool_use_id, ..Role::Tool.says(text) })
+                let message = Message { call_id: tool_use_id, ..Role::Tool.says(prefix) };
+                Self::Result(message, content.unwrap_or_default())
             }
             "tool_addition" => json::read::<ToolChange>(&block)?
                 .tool
@@ -104,7 +105,7 @@ impl TryFrom<Value> for ContentBlock {
     }
 }
 
-pub fn add(turns: Vec<Turn>, chat: &mut Chat) -> Result<()> {
+pub fn add(turns: Vec<Turn>, images: &Images, chat: &mut Chat) -> Result<()> {
     let last_user = turns.iter().rposition(|turn| turn.role == Role::User);
     let count = turns.len();
     for (index, turn) in turns.into_iter().enumerate() {
@@ -119,20 +120,26 @@ pub fn add(turns: Vec<Turn>, chat: &mut Chat) -> Result<()> {
         chat.effort = effort.and_then(Effort::level).or(chat.effort);
 
         let is_question = index + 1 == count && turn.role == Role::User;
-        let (mut message, mut texts, before) =
+        let (mut message, mut parts, before) =
             (turn.role.says(""), Vec::new(), chat.messages.len());
         for (at, block) in blocks.into_iter().enumerate() {
             match block {
                 ContentBlock::Part(part) => {
                     if is_question {
-                        part.refuse_in_question(&path(&format!("content[{at}]")), &chat.messages)?;
+                        part.refuse_in_question(
+                            &path(&format!("content[{at}]")),
+                            &chat.messages,
+                            images,
+                        )?;
                     }
-                    texts.push(part.text());
+                    parts.push(part);
                 }
                 ContentBlock::Thinking(text) => message.reasoning += &text,
                 ContentBlock::Call(call) => message.calls.push(call),
                 // Templates take a result as a message of its own.
-                ContentBlock::Result(result) => chat.messages.push(result),
+                ContentBlock::Result(result, content) => {
+                    chat.messages.push(content.fill(result, images)?)
+                }
                 ContentBlock::Addition(Declaration::Function(tool)) => {
                     chat.tools.retain(|it| it.name != tool.name);
                     chat.tools.push(tool);
@@ -142,9 +149,9 @@ pub fn add(turns: Vec<Turn>, chat: &mut Chat) -> Result<()> {
             }
         }
         let is_cleared = turn.clear_at == Some(ClearAt::NextUserMessage) && last_user > Some(index);
-        let has_nothing = texts.is_empty() && (message.is_system() || chat.messages.len() > before);
+        let has_nothing = parts.is_empty() && (message.is_system() || chat.messages.len() > before);
         if !is_cleared && !has_nothing {
-            chat.messages.push(Message { content: texts.join("\n"), ..message });
+            chat.messages.push(Content(parts).fill(message, images)?);
         }
     }
     Ok(())

@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 use siskin_text::{Call, Message};
 
 use super::tools::{Declaration, INPUT};
+use crate::images::Images;
 use crate::json;
 use crate::protocols::fields::content::{Content, Part, Role};
 use crate::protocols::fields::values::kind_of;
@@ -33,7 +34,8 @@ pub enum Item {
     Message(Role, Content),
     Reasoning(String),
     Call(Call),
-    Result(Message),
+    /// With its call's id.
+    Result(Option<String>, Content),
     /// Further tools, with the result that announces them.
     Tools(Vec<Declaration>, Option<Message>),
     Hosted,
@@ -105,7 +107,7 @@ impl TryFrom<Value> for Item {
             }
             "function_call_output" | "custom_tool_call_output" => {
                 let ResultFields { call_id, output } = json::read(&item)?;
-                Self::Result(result(call_id, output.text()))
+                Self::Result(call_id, output)
             }
             "additional_tools" | "tool_search_output" => {
                 let ToolsFields { call_id, tools } = json::read(&item)?;
@@ -139,13 +141,12 @@ fn built_in(kind: &str, item: &Value) -> Result<Item> {
         let arguments = details.cloned().unwrap_or_else(Map::new);
         Ok(Item::Call(Call { id: call_id.unwrap_or_default(), name: name.into(), arguments }))
     } else if kind.ends_with("_call_output") {
-        let text = match &item["output"] {
-            Value::Null => item["status"].as_str().unwrap_or_default().into(),
-            Value::String(text) => text.clone(),
-            typed if typed["type"].is_string() => Part::try_from(typed.clone())?.text(),
-            other => other.to_string(),
+        let part = match &item["output"] {
+            Value::Null => Part::Text(item["status"].as_str().unwrap_or_default().into()),
+            part if part.is_string() || part["type"].is_string() => Part::try_from(part.clone())?,
+            other => Part::Text(other.to_string()),
         };
-        Ok(Item::Result(result(call_id, text)))
+        Ok(Item::Result(call_id, Content(vec![part])))
     } else {
         Err(Refusal::here(format_args!(
             "is of type `{kind:.40}`, which is not supported. Leave it out."
@@ -158,7 +159,11 @@ fn result(call_id: Option<String>, text: String) -> Message {
 }
 
 /// Adds the items to the messages, and returns the tools that they declare.
-pub fn add(items: Vec<Item>, messages: &mut Vec<Message>) -> Result<Vec<Declaration>> {
+pub fn add(
+    items: Vec<Item>,
+    images: &Images,
+    messages: &mut Vec<Message>,
+) -> Result<Vec<Declaration>> {
     let (mut declarations, count) = (Vec::new(), items.len());
     for (index, item) in items.into_iter().enumerate() {
         match item {
@@ -167,13 +172,15 @@ pub fn add(items: Vec<Item>, messages: &mut Vec<Message>) -> Result<Vec<Declarat
             }
             Item::Message(role, content) => {
                 if index + 1 == count && role == Role::User {
-                    content.refuse_in_question(&format!("input[{index}]"), messages)?;
+                    content.refuse_in_question(&format!("input[{index}]"), messages, images)?;
                 }
-                messages.push(role.says(content.text()));
+                messages.push(content.fill(role.says(""), images)?);
             }
             Item::Reasoning(text) => assistant(messages, |_| false).reasoning = text,
             Item::Call(call) => assistant(messages, |_| true).calls.push(call),
-            Item::Result(result) => messages.push(result),
+            Item::Result(call_id, content) => {
+                messages.push(content.fill(result(call_id, String::new()), images)?)
+            }
             Item::Tools(tools, result) => {
                 declarations.extend(tools);
                 messages.extend(result);

@@ -19,6 +19,7 @@ use self::tools::Declaration;
 use super::Reporter;
 use super::fields::values::{Alternatives, TextOr};
 use super::openai::{self, Choice};
+use crate::images::Images;
 use crate::json;
 use crate::refusal::Result;
 
@@ -33,14 +34,20 @@ struct Body {
     top_logprobs: Option<Alternatives>,
 }
 
-pub fn read(json: &Value, recalled: Recalled) -> Result<(Request, Box<dyn Reporter>)> {
+pub fn read(
+    json: &Value,
+    images: &Images,
+    recalled: Recalled,
+) -> Result<(Request, Box<dyn Reporter>)> {
     let body: Body = json::read(json)?;
     let (mut chat, mut declarations) = (Chat::default(), body.tools.unwrap_or_default());
     chat.messages.extend(body.instructions.map(|text| Message::new("system", text)));
-    declarations.extend(items::add(recalled.history, &mut chat.messages)?);
+    declarations.extend(items::add(recalled.history, images, &mut chat.messages)?);
     match body.input {
         Some(TextOr::Text(text)) => chat.messages.push(Message::new("user", text)),
-        Some(TextOr::Whole(items)) => declarations.extend(items::add(items, &mut chat.messages)?),
+        Some(TextOr::Whole(items)) => {
+            declarations.extend(items::add(items, images, &mut chat.messages)?)
+        }
         None => {}
     }
     let origins = tools::declare(declarations, &mut chat.tools);

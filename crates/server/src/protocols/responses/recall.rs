@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 use siskin_runtime::{Epoch, InputSize, Reserve, Served};
 
 use super::items::{self, Item};
-use super::store::ResponseStore;
+use super::store::{Pictures, ResponseStore};
+use crate::images::Images;
 use crate::json;
 use crate::protocols::expand;
 use crate::refusal::{Refusal, Result};
@@ -33,6 +34,7 @@ pub struct Keeper {
     previous: Option<String>,
     /// As JSON, with its references.
     input: String,
+    pictures: Pictures,
 }
 
 impl Keeper {
@@ -49,7 +51,7 @@ impl Keeper {
         let response = format!(r#"{{"previous":{previous},"input":{input},"output":{output}}}"#);
         let items = ids.iter().zip(&items).map(|(id, item)| (id.to_string(), item.to_string()));
         let records = [(id.clone(), response)].into_iter().chain(items).collect();
-        self.store.insert(&self.epoch, &id, records);
+        self.store.insert(&self.epoch, &id, records, self.pictures);
     }
 }
 
@@ -59,23 +61,27 @@ struct Fields {
     store: Option<bool>,
 }
 
-/// Replaces the references in a body's `input`. Without a store, all are refused.
+/// Replaces the references in a body's `input`. Without a store, all are refused. The images
+/// of earlier responses are added to its own.
 pub fn recall(
     body: &mut Value,
+    images: &mut Images,
     store: Option<&Arc<ResponseStore>>,
     served: &Served,
     reserve: Reserve,
 ) -> Result<Recalled> {
     let Fields { previous_response_id: previous, store: stores } = json::read(body)?;
     let store = store.map(|store| (store, store.epoch()));
-    let keeper = store.clone().filter(|_| stores != Some(false)).map(|(store, epoch)| Keeper {
+    let mut keeper = store.clone().filter(|_| stores != Some(false)).map(|(store, epoch)| Keeper {
         store: store.clone(),
         epoch,
         previous: previous.clone(),
         input: body["input"].to_string(),
+        pictures: Pictures { own: images.clone(), has_any: false },
     });
     let store = store.map(|(store, _)| &**store);
-    let mut reader = Reader { store, served, reserve, size: InputSize::default(), reserved: 0 };
+    let mut reader =
+        Reader { store, images, served, reserve, size: InputSize::default(), reserved: 0 };
 
     // All at once, so that a request that can never fit is told so, and not to try again.
     let references =
@@ -95,12 +101,14 @@ pub fn recall(
         let refusal = Refusal::invalid("previous_response_id", problem);
         Refusal { code: Some("previous_response_not_found"), ..refusal }
     })?;
+    keeper.iter_mut().for_each(|it| it.pictures.has_any = reader.images.has_any());
     Ok(Recalled { history, size: reader.size, keeper })
 }
 
 /// Parses records, and reserves for each what preparing it takes.
 struct Reader<'a, 'b> {
     store: Option<&'a ResponseStore>,
+    images: &'a mut Images,
     served: &'a Served,
     reserve: Reserve<'b>,
     /// Of what it has read.
@@ -157,7 +165,9 @@ impl Reader<'_, '_> {
         self.reserve_for(self.size + record.size)?;
         let value = record.json.parse().map_err(Refusal::internal)?;
         let (size, more) = expand(&value, record.size, self.served);
-        (self.reserve)(more)?;
+        // The store may drop them while the request still has them.
+        (self.reserve)(more + record.pictures.own.bytes())?;
+        self.images.add(&record.pictures.own);
         self.size = self.size + size;
         Ok(Some(value))
     }

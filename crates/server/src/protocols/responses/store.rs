@@ -11,6 +11,7 @@ use siskin_engine::{Ledger, Reservation};
 use siskin_runtime::{Epoch, InputSize};
 use tokio::runtime::Handle;
 
+use crate::images::Images;
 use crate::json;
 use crate::refusal::{Refusal, Result};
 
@@ -45,7 +46,17 @@ pub(super) struct Record {
     pub json: Box<str>,
     /// What it takes once it is parsed.
     pub size: InputSize,
+    pub pictures: Pictures,
     memory: Reservation,
+}
+
+/// What a response's record has of images.
+#[derive(Default)]
+pub(super) struct Pictures {
+    /// Those of its own input.
+    pub own: Images,
+    /// Whether it or any response before it has one.
+    pub has_any: bool,
 }
 
 impl ResponseStore {
@@ -62,6 +73,11 @@ impl ResponseStore {
         }
     }
 
+    /// Whether a request that goes on from this response shows its model an image.
+    pub fn has_images(&self, id: &str) -> bool {
+        self.get(id).is_some_and(|record| record.pictures.has_any)
+    }
+
     pub(super) fn epoch(&self) -> Epoch {
         self.records().epoch.clone()
     }
@@ -75,12 +91,14 @@ impl ResponseStore {
     }
 
     /// Adds a response's records, as ids and JSON, in place of those that were used longest ago.
+    /// The first has the pictures.
     /// Nothing is kept of a request from an earlier epoch, and no record that finds no memory.
     pub(super) fn insert(
         self: &Arc<Self>,
         epoch: &Epoch,
         response: &str,
         new: Vec<(String, String)>,
+        mut pictures: Pictures,
     ) {
         let mut records = self.records();
         if records.epoch != *epoch {
@@ -88,12 +106,13 @@ impl ResponseStore {
         }
         let most = MAX_BYTES.min(self.ledger.balance().capacity / LEDGER_DIVISOR);
         for (id, json) in new {
-            let (mut memory, bytes) = (self.ledger.reservation(), RECORD_BYTES + json.len() as u64);
+            let (mut memory, pictures) = (self.ledger.reservation(), std::mem::take(&mut pictures));
+            let bytes = RECORD_BYTES + json.len() as u64 + pictures.own.bytes();
             let Some(rest) = most.checked_sub(bytes) else { continue };
             records.shrink_to(rest);
             // The request's own reservation still covers the text, until this one is granted.
             if let (Ok(size), Ok(())) = (json::measure(json.as_bytes()), memory.reserve(bytes)) {
-                let record = Arc::new(Record { json: json.into(), size, memory });
+                let record = Arc::new(Record { json: json.into(), size, pictures, memory });
                 let entry = Entry { record, response: response.into(), last_used: Instant::now() };
                 records.by_id.insert(id, entry);
             }
@@ -158,7 +177,7 @@ mod tests {
 
     fn put(store: &Arc<ResponseStore>, id: &str, bytes: u64) {
         let json = format!("\"{}\"", "a".repeat((bytes - RECORD_BYTES - 2) as usize));
-        store.insert(&store.epoch(), id, vec![(id.into(), json)]);
+        store.insert(&store.epoch(), id, vec![(id.into(), json)], Pictures::default());
     }
 
     #[test]
@@ -183,7 +202,12 @@ mod tests {
         put(&store, "before", MIB);
         let running = store.epoch();
         Epoch::advance(&path).unwrap();
-        store.insert(&running, "running", vec![("running".into(), "{}".into())]);
+        store.insert(
+            &running,
+            "running",
+            vec![("running".into(), "{}".into())],
+            Pictures::default(),
+        );
         assert_eq!(ledger.balance().reserved, 0);
         put(&store, "after", MIB);
         assert!(store.get("before").is_none() && store.get("after").is_some());

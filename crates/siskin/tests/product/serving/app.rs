@@ -12,7 +12,10 @@ use crate::hub::with_hub;
 use crate::support::{Siskin, fixture, read_json, text};
 
 pub const CONVERSATION: &str = "/app/conversations/0123456789abcdef01234567";
-const OWNERS_ONLY: [(&str, &str); 20] = [
+const OWNERS_ONLY: [(&str, &str); 23] = [
+    ("POST", "/app/add-vision"),
+    ("GET", "/app/conversations/01234567/images/01234567"),
+    ("PUT", "/app/conversations/01234567/images/01234567"),
     ("GET", "/app/live"),
     ("GET", "/app/models"),
     ("GET", "/app/conversations"),

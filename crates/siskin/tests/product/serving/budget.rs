@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 
 use super::client::{Answer, CHAT, COMPLETIONS, Client, RESPONSES, eventually, hello};
 use super::connections::connect;
+use super::images::{SEEING, gif, showing};
 use super::owner::Owner;
 use super::process::Serving;
 use crate::real::installed;
@@ -394,6 +395,16 @@ fn run_in_least(arguments: &[&str], plan_flags: &[&str], input: Stdio) -> (Optio
     assert_within(peak, budget, &arguments.join(" "));
     let output = child.wait_with_output().unwrap();
     (output.status.code(), String::from_utf8(output.stderr).unwrap())
+}
+
+#[test]
+fn large_images_at_once_stay_inside_the_budget_and_one_counts_as_no_text() {
+    let capped = Capped::new(Siskin::new(), &fixture(SEEING), 160 * MIB);
+    let body = showing(&[gif(1), vec![0; 24 << 20]].concat());
+    let answers = at_once(capped.server.client, 5, CHAT, &body);
+    assert!(answers.iter().all(|it| [200, 429].contains(&it.status)), "{answers:?}");
+    capped.server.client.ask(CHAT, &body);
+    capped.check("images");
 }
 
 #[test]
