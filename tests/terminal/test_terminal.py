@@ -256,6 +256,41 @@ def test_the_latest_exchange_stays_whole_if_it_fits_and_else_in_part(chat, endle
     assert 280 < terminal.prompt_tokens()[0] <= 300
 
 
+def test_the_first_image_fetches_the_encoder_if_the_user_agrees(chat, fixtures, tmp_path):
+    def show(answer):
+        terminal.child.send(f"/image '{circle}'\r")
+        terminal.child.expect_exact("Fetch it now? [y/N] ")
+        terminal.child.sendline(answer)
+        return terminal.wait()
+
+    source, circle = fixtures / "vision/qwen35/hf", fixtures / "vision/circle.png"
+    pull = [SISKIN, "pull", source, "--name=tiny", "--quantize=none"]
+    subprocess.run(pull, env={"SISKIN_HOME": str(tmp_path)}, check=True)
+    flags = [*SHORT, "--temperature=0"]
+    terminal = chat("tiny", *flags)
+    assert "is not a PNG" in terminal.type(f"/image {fixtures / 'prose.txt'}")
+    assert "siskin pull tiny --vision" in show("")
+    assert "No image is attached" in terminal.type("/image")
+    assert not (tmp_path / "models/tiny/vision").exists()
+
+    assert "will have circle.png" in show("y")
+    printed = terminal.type("What is this?")
+    expected = piped(source, "What is this?", "--temperature=0", f"--image={circle}")
+    assert (printed.strip(), terminal.prompt_tokens()[0]) == expected
+    terminal.type("And?")
+    total, cached = terminal.prompt_tokens()
+    assert cached > expected[1] - piped(source, "What is this?")[1], "the image was not kept"
+    terminal.leave()
+
+    terminal = chat("tiny", *flags, "--continue")
+    terminal.type("Go on.")
+    assert terminal.prompt_tokens()[0] > total
+    terminal.type(f"/model {fixtures / 'llama/hf'}")
+    assert "cannot take images" in terminal.type("Still there?")
+    terminal.type("/clear")
+    assert "error" not in terminal.type("Hi")
+
+
 def test_no_color_is_honoured_and_a_model_cannot_drive_the_terminal(chat, endless):
     assert STYLE.search(chat(endless).greeting)
     terminal = chat(endless, "--max-tokens=3000", "--temperature=100", "--seed=1", NO_COLOR="1")

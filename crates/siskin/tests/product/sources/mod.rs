@@ -4,6 +4,7 @@ mod folders;
 mod gguf_file;
 mod network;
 mod ollama;
+mod parts;
 
 use std::fs;
 use std::path::Path;
