@@ -7,7 +7,7 @@ pub struct CatalogEntry {
     pub tag: Option<&'static str>,
     pub summary: &'static str,
     pub download_megabytes: u64,
-    /// What `siskin plan` gives for the CPU and a context of 4,096, rounded up.
+    /// What `siskin plan` gives for the CPU and a context of 4,096 at most, rounded up.
     pub least_mebibytes: u64,
     pub traffic: TokenTraffic,
     /// The download of its vision encoder, if its repository is known to have one.
@@ -106,7 +106,7 @@ pub const CATALOG: &[CatalogEntry] = &[
         tag: Some("F16"),
         summary: "Nomic's Embed Text 1.5, at 16 bits. Makes embeddings of English, for search",
         download_megabytes: 274,
-        least_mebibytes: 250,
+        least_mebibytes: 200,
         traffic: TokenTraffic { shared: 230, active: 0, experts: 0 },
         vision_megabytes: None,
         embeds: true,

@@ -182,7 +182,8 @@ fn outlook(model: &CatalogModel, resources: &Resources) -> String {
 
 pub fn size(bytes: u64) -> String {
     match bytes {
-        ..1_000_000_000 => DecimalBytes(bytes).to_string(),
+        ..100_000_000 => DecimalBytes(bytes).to_string(),
+        100_000_000..1_000_000_000 => format!("{} MB", bytes / 1_000_000),
         _ => format!("{:.1} GB", bytes as f64 / 1e9),
     }
 }

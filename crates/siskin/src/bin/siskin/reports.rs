@@ -49,7 +49,7 @@ pub fn plan(arguments::Plan { load, parallel, json }: arguments::Plan) -> Result
         None => {}
     }
     match plan.vision {
-        Sight::Loaded => writeln!(stdout(), "The plan includes its vision encoder.")?,
+        Sight::Loaded => writeln!(stdout(), "It takes images with this plan.")?,
         Sight::NotLoaded => {
             writeln!(stdout(), "Its vision encoder is left out. --vision plans with it.")?
         }
