@@ -7,6 +7,7 @@ import pytest
 from pages import ask, button, card, composer, delete, edit, export, reply, script, set_up
 from playwright.sync_api import expect
 
+SHAPE = "Is this a circle or a square?"
 TRANSFER = """([data, name]) => {
   const transfer = new DataTransfer();
   const bytes = Uint8Array.from(atob(data), (it) => it.charCodeAt(0));
@@ -50,13 +51,13 @@ def test_smolvlm_answers_about_an_image_that_is_saved_exported_and_deleted(
     expect(page.locator("#toast")).to_contain_text("“broken.png” was not attached")
     attach(page, "shape.png", red)
     expect(page.locator("#files li")).to_have_text(["shape.png"])
-    ask(page, "What color is the shape?")
-    expect(reply(page)).to_contain_text(re.compile(r"\bred\b", re.IGNORECASE))
+    ask(page, SHAPE)
+    expect(reply(page).locator(".markdown")).to_contain_text(re.compile("circle", re.IGNORECASE))
 
     page.reload()
     expect_shown(page, "shape.png", 400)
-    ask(page, "Is it a circle or a square?")
-    expect(reply(page)).to_contain_text(re.compile("circle", re.IGNORECASE))
+    ask(page, "What color is it?")
+    expect(reply(page).locator(".markdown")).to_contain_text(re.compile("red", re.IGNORECASE))
     url = f"data:image/png;base64,{base64.b64encode(red).decode()}"
     assert f"![shape.png]({url})" in export(page, "Markdown").read_text()
     first = json.loads(export(page, "JSON").read_text())["messages"][0]
@@ -65,7 +66,7 @@ def test_smolvlm_answers_about_an_image_that_is_saved_exported_and_deleted(
     conversations = tmp_path / "home/conversations"
     assert [file.read_bytes() for file in conversations.glob("*/*")] == [red]
     with page.expect_response(lambda it: it.request.method == "DELETE"):
-        delete(page, "What color is the shape?")
+        delete(page, SHAPE)
     assert list(conversations.iterdir()) == []
 
 
