@@ -104,10 +104,16 @@ pub fn temporary() -> TempDir {
 /// A copy of a fixture folder, to damage or to add to.
 pub fn copy_of(name: &str) -> TempDir {
     let copy = temporary();
-    for entry in fixture(name).read_dir().unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-    }
+    copy_into(&fixture(name), copy.path());
     copy
+}
+
+fn copy_into(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in from.read_dir().unwrap().map(Result::unwrap) {
+        let (from, to) = (entry.path(), to.join(entry.file_name()));
+        if from.is_dir() { copy_into(&from, &to) } else { fs::copy(from, to).map(drop).unwrap() }
+    }
 }
 
 pub fn edit_json(path: impl AsRef<Path>, change: impl FnOnce(&mut Value)) {
