@@ -28,7 +28,7 @@ pub trait ModelManager: Send + Sync {
     fn list(&self) -> Value;
     /// Starts or resumes a download, and returns the name that it is installed under.
     fn download(self: Arc<Self>, source: String) -> Result<String>;
-    /// Fetches an installed model's image encoder, and loads the model again with it if it is the page's.
+    /// Fetches an installed model's image encoder, and loads the model again with it if it is loaded.
     fn add_vision(self: Arc<Self>, name: String) -> Result<()>;
     fn repair(self: Arc<Self>, name: String) -> Result<()>;
     fn pause(&self, name: &str);

@@ -62,6 +62,7 @@ import { sentence } from "./format.js";
  * @property {number | null} bytes Once it is installed.
  * @property {boolean} is_file It runs where it lies.
  * @property {boolean} embeds It makes embeddings, and cannot chat.
+ * @property {number | null} vision_bytes The download of its image encoder, if the catalog knows.
  * @property {string | null} program The other program that downloaded it.
  * @property {string | null} error Why its install cannot be read.
  * @property {Download | null} download

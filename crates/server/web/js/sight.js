@@ -34,7 +34,7 @@ export function drawSight({ inDraft, inMessages }) {
       make("button", { onclick: () => command("add-vision", name) }, label);
     if (isFetching) {
       const cancel = make("button", { onclick: () => command("pause", name) }, "Cancel");
-      return [notice(stage, progress, cancel)];
+      return [notice(stage, cancel, progress)];
     }
     if (!isBlocked) return [];
     if (sight === "blind") {
@@ -46,7 +46,8 @@ export function drawSight({ inDraft, inMessages }) {
     const lack = `${shortName(name)} needs its image encoder to see images.`;
     if (model?.is_file)
       return [problem(`${lack} Put its mmproj file beside it, and load it again.`)];
-    return [notice(make("span", {}, lack), fetcher("Download it"))];
+    const size = model?.vision_bytes ? ` That is ${fileSize(model.vision_bytes)}.` : "";
+    return [notice(make("span", {}, lack + size), fetcher("Download it"))];
   });
   return !isBlocked;
 }

@@ -25,6 +25,7 @@ pub struct Listed {
     pub bytes: Option<u64>,
     pub is_file: bool,
     pub embeds: bool,
+    pub vision_bytes: Option<u64>,
     pub program: Option<&'static str>,
     pub error: Option<String>,
     pub download: Option<Download>,
@@ -37,7 +38,7 @@ pub fn all(store: &Store, downloads: &Downloads, resources: &Resources) -> Vec<L
         let model = entry(&mut models, listed.name);
         (model.summary, model.download_bytes) = (Some(listed.summary), Some(listed.download_bytes));
         model.least_memory_bytes = Some(listed.least_memory_bytes + serving_bytes(VOCABULARY));
-        model.embeds = listed.embeds;
+        (model.embeds, model.vision_bytes) = (listed.embeds, listed.vision_bytes);
         model.tokens_per_second = listed.tokens_per_second(resources);
     }
     for (name, download) in downloads.all() {

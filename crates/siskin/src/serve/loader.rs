@@ -403,6 +403,17 @@ impl Loader {
         });
     }
 
+    /// Has a model that is loaded take up its encoder, once its requests have ended.
+    pub fn add_vision(&self, name: &str) {
+        self.change(|state| {
+            let open = state.open().find(|it| it.selection.name == name && it.could_see());
+            if let Some(mut selection) = open.map(|it| it.selection.clone()) {
+                selection.options.vision = true;
+                state.enqueue(selection, true);
+            }
+        });
+    }
+
     /// Leaves the server without a default, if this model is that, and unloads it.
     pub fn dismiss(&self, name: &str) {
         self.change(|state| {
@@ -558,7 +569,7 @@ impl Loader {
                 let message =
                     format!("cannot load {}: {}", selection.served_name, error.command_message());
                 // A model that has no room for its encoder still answers without.
-                let was_for_image = load.waiters.iter().any(|it| it.need == Need::Vision);
+                let was_for_image = load.selection.options.vision;
                 let (failed, others): (Vec<_>, Vec<_>) = load
                     .waiters
                     .into_iter()

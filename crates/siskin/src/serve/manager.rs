@@ -292,11 +292,7 @@ impl ModelManager for Manager {
         let app = self.clone();
         self.downloads.start(name.clone(), name, true, move |installed| {
             app.previews.lock().forget();
-            let is_the_pages = app.status()["model"].as_str().is_none_or(|it| it == installed);
-            if is_the_pages && let Ok(mut selection) = app.select(installed, None) {
-                selection.options.vision = true;
-                app.loader.choose(selection);
-            }
+            app.loader.add_vision(installed);
         });
         Ok(())
     }
