@@ -4,6 +4,15 @@ import pytest
 from server import Server
 
 
+@pytest.fixture(scope="session", autouse=True)
+def other_programs(tmp_path_factory):
+    """An empty folder, in place of the models that this machine has."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ["OLLAMA_MODELS", "HF_HUB_CACHE"]:
+            patch.setenv(name, str(tmp_path_factory.mktemp("models")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def server(granite, tmp_path_factory):
     flags = ["--device=cpu", "--context=32768", "--api-key=secret"]

@@ -129,7 +129,7 @@ def test_errors(client):
     assert refusal.value.code == "context_length_exceeded"
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
-    with pytest.raises(openai.NotFoundError):
+    with pytest.raises(openai.BadRequestError, match="makes no embeddings"):
         client.embeddings.create(model="granite", input="a")
 
 

@@ -11,14 +11,21 @@ use siskin_engine::{Demand, Share};
 use siskin_runtime::{Epoch, LoadedModel, WORKING_BYTES, Worker};
 
 use super::abilities::fit;
-use super::loader::{Loader, QUICK_POLL_INTERVAL, Selection};
+use super::loader::{Loader, QUICK_POLL_INTERVAL, Resident, Selection};
 use super::restoration::Restoration;
 use super::shared::{Shared, load_shared};
 use crate::advice::Internal;
 use crate::files::reading_bytes;
 use crate::load::{Described, Needs};
 use crate::working::Overhead;
-use crate::{Abilities, Error, ErrorKind, LoadOptions, Plan, Result, ServeOptions};
+use crate::{Abilities, Error, ErrorKind, LoadOptions, Plan, Result, ServeOptions, Sight};
+
+/// What stays free for reservations while a model that sees has others beside it: enough to decode a
+/// large photograph, or to run an encoder.
+const IMAGE_BYTES: u64 = 320 << 20;
+
+/// A plan's demand, and whether its model is loaded with its encoder.
+type Fit = (Demand, bool);
 
 pub struct Running {
     pub worker: Worker,
@@ -54,12 +61,12 @@ impl Loader {
                 share.try_claim(share.demand().most);
                 share.rebalance_unloaded();
             } else if !share.try_plan(reading) {
-                misfit.set(Some(reading));
+                misfit.set(Some((reading, false)));
             } else if !self.await_floor(&share, reading.busy) {
                 return Ok(None);
             }
             if misfit.get().is_none() {
-                let admit = |needs: Needs| self.admit(&share, needs, is_alone, &misfit);
+                let admit = |needs: Needs, sees| self.admit(&share, needs, sees, is_alone, &misfit);
                 match self.load(selection, overhead, &share, &admit, is_chosen) {
                     Err(error) if error.kind() == ErrorKind::Cancelled => {}
                     outcome => return outcome.map(Some),
@@ -67,11 +74,22 @@ impl Loader {
             }
             // It must hold nothing while it waits, since the others' requests may need all there is.
             drop(share);
-            if let Some(demand) = misfit.get() {
-                while !Share::open(ledger, budget, WORKING_BYTES).try_plan(demand) && self.evict() {
-                }
+            if let Some(fit) = misfit.get() {
+                while !self.try_plan(&Share::open(ledger, budget, WORKING_BYTES), fit)
+                    && self.evict()
+                {}
             }
         }
+    }
+
+    /// Whether the plan fits. No image is to be refused because of another model.
+    fn try_plan(&self, share: &Share, (demand, sees): Fit) -> bool {
+        let others = self.residents();
+        let is_seeing = |it: &Resident| it.plan.vision == Sight::Loaded;
+        let needs_room = !others.is_empty() && (sees || others.iter().any(|it| is_seeing(&it.0)));
+        drop(others);
+        share.try_plan(demand)
+            && (!needs_room || self.registry.ledger.balance().capacity >= IMAGE_BYTES)
     }
 
     /// Returns once a plan's engine may be loaded. If it does not fit beside the others, that is
@@ -80,13 +98,14 @@ impl Loader {
         &self,
         share: &Share,
         needs: Needs,
+        sees: bool,
         is_alone: bool,
-        misfit: &Cell<Option<Demand>>,
+        misfit: &Cell<Option<Fit>>,
     ) -> Result<()> {
         let Needs { demand, loading } = needs;
         let while_loading = Demand { busy: demand.busy.max(loading), ..demand };
-        let fits = share.try_plan(while_loading);
-        misfit.set((!fits).then_some(while_loading));
+        let fits = self.try_plan(share, (while_loading, sees));
+        misfit.set((!fits).then_some((while_loading, sees)));
         if fits && !is_alone {
             share.rest(0);
         }
@@ -117,7 +136,7 @@ impl Loader {
         Selection { served_name, path, options, insists_on_context, .. }: &Selection,
         overhead: Overhead,
         share: &Arc<Share>,
-        admit: &dyn Fn(Needs) -> Result<()>,
+        admit: &dyn Fn(Needs, bool) -> Result<()>,
         is_chosen: bool,
     ) -> Result<Running> {
         let ServeOptions { prompt_cache, think, queue, store, .. } = &self.options;
@@ -136,7 +155,9 @@ impl Loader {
             ..fitted
         };
         let Shared { mut scheduler, mut served, plan, files, digest, described } =
-            load_shared(path, options, prompt_cache.clone(), epoch, overhead, admit)?;
+            load_shared(path, options, prompt_cache.clone(), epoch, overhead, &|needs| {
+                admit(needs, options.vision)
+            })?;
         let digest = digest.map_or_else(|| files.digest(), Ok)?;
         (served.name, served.thinking) = (served_name.clone(), *think);
         scheduler.set_share(share.clone());

@@ -6,8 +6,9 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use super::app::{CONVERSATION, app};
+use super::app::{CONVERSATION, app, with_models};
 use super::client::{CHAT, MESSAGES, RESPONSES, hello};
+use super::models::loaded;
 use super::process::Serving;
 use crate::support::{Siskin, fixture, temporary, text};
 
@@ -152,6 +153,23 @@ fn the_encoder_is_installed_by_the_user_and_loaded_at_the_first_image_after_the_
     assert!(rest.contains(r#""finish_reason":"length""#) && !rest.contains("error"));
     client.ask(CHAT, &hello(CHAT, json!({ "max_tokens": 1 })));
     assert!(sight() == "loaded" && sees());
+}
+
+#[test]
+fn other_models_stay_beside_one_that_sees_only_if_that_leaves_room_for_a_photograph() {
+    let siskin = with_models(&["granite"]);
+    siskin.succeeds(&["pull", SEEING, "--name", "eyes", "--vision"]);
+    let mut image = showing(&gif(1));
+    image["model"] = "eyes".into();
+    let words = hello(CHAT, json!({ "model": "granite", "max_tokens": 1 }));
+    for (memory, count) in [("--memory=250MiB", 1), ("--memory=600MiB", 2)] {
+        let server = Serving::command(&siskin, &["serve", "--context=2048", memory]);
+        server.client.ask(CHAT, &words);
+        for body in [&image, &words] {
+            server.client.ask(CHAT, body);
+            assert_eq!(loaded(server.client).len(), count, "{memory}");
+        }
+    }
 }
 
 #[test]
