@@ -4,7 +4,7 @@
     targets     Siskin against llama.cpp, resident and capped
     ladder      both engines at the other caps of the chart
     lookahead   prefetching, on and off, on the stand-in and on trained Granite
-    drafts      a simulated drafter at several rates of acceptance, and cached routing
+    drafts      the assistant at its real cost and a simulated rate of acceptance; cached routing
     formats     both engines on Q4_K_M files of trained Granite and of the stand-in, resident
     qwen        both engines on the stand-in for Qwen, capped
     cores       the thread counts and kernels of a large machine
@@ -94,12 +94,15 @@ SUITES = {
     "drafts": [
         *(siskin("no drafts", mib, f"{DRAFTS} --draft off --warm") for mib in (None, 8192)),
         *(siskin("no drafts", mib, f"{DRAFTS} --draft off --context 2048") for mib in (2048, 1024)),
-        *(siskin("80%", mib, f"{DRAFTS} --draft-acceptance 0.8 --warm") for mib in (None, 8192)),
         *(
-            siskin("80%", mib, f"{DRAFTS} --draft-acceptance 0.8 --context 2048")
+            siskin("80%", mib, f"{DRAFTS} --draft-acceptance 0.8 --warm", "drafted")
+            for mib in (None, 8192)
+        ),
+        *(
+            siskin("80%", mib, f"{DRAFTS} --draft-acceptance 0.8 --context 2048", "drafted")
             for mib in (2048, 1024)
         ),
-        siskin("30%", None, f"{DRAFTS} --draft-acceptance 0.3"),
+        siskin("30%", None, f"{DRAFTS} --draft-acceptance 0.3", "drafted"),
         siskin("cached routing", 2048, f"{DRAFTS} --routing cached --context 2048"),
     ],
     "formats": both_engines("granite-Q4_K_M", None)
@@ -139,8 +142,20 @@ def run_script(name: str, *arguments: str | Path) -> None:
     subprocess.run([sys.executable, HERE / name, *arguments], stdout=sys.stderr, check=True)
 
 
+def with_assistant(work: Path) -> Path:
+    """The stand-in once more, as a hard link, in a folder that has its drafter."""
+    path, drafter = work / "drafted" / "standin.gguf", work / "drafted" / "drafter"
+    if not path.exists():
+        drafter.mkdir(parents=True, exist_ok=True)
+        standin.WRITERS["assistant"](drafter / "assistant.gguf")
+        path.hardlink_to(model_path("gguf", work))
+    return path
+
+
 def model_path(kind: str, work: Path) -> Path:
     """Make the model if it is not there. An interrupted one leaves nothing under its name."""
+    if kind == "drafted":
+        return with_assistant(work)
     names = {"gguf": "standin.gguf", "mlx": "models/mlx", "granite": "models/granite"}
     path = work / names.get(kind, f"{kind}.gguf")
     if path.exists():

@@ -35,6 +35,7 @@ pub struct Current {
     /// From when the memory has been granted.
     encoding: Option<Encoding>,
     memory: Reservation,
+    since: Instant,
 }
 
 impl Images {
@@ -150,7 +151,8 @@ impl<T: Task> Scheduler<T> {
         if self.current_image.is_none() {
             let mut memory = self.ledger().reservation();
             memory.reserve(self.image_encoder.as_ref().expect("there is one").bytes(&image)[1])?;
-            self.current_image = Some(Current { arrival, image, encoding: None, memory });
+            self.current_image =
+                Some(Current { arrival, image, encoding: None, memory, since: Instant::now() });
             self.request_mut(index).images.waiting_since = None;
             self.rebalance_idle();
         }
@@ -195,11 +197,13 @@ impl<T: Task> Scheduler<T> {
         let done = self.runner.sequence(index).written
             + (earlier + (share * tokens.len() as f32) as usize) / 2;
         self.request_mut(index).report_progress(done.min(tokens.end));
-        if let Some(Current { image, encoding, mut memory, .. }) =
+        if let Some(Current { image, encoding, mut memory, since, .. }) =
             self.current_image.take_if(|_| share >= 1.0)
         {
             let encoded = encoding.expect("it has begun").finish();
             memory.shrink_to(bytes);
+            let (count, seconds) = (tokens.len(), since.elapsed().as_secs_f64());
+            tracing::info!("An image of {count} tokens took {seconds:.3} s to encode");
             self.request_mut(index).images.encoded.push((image, encoded, memory));
         }
         Ok(())
