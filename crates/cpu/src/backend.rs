@@ -26,8 +26,18 @@ impl Cpu {
         let threads = Threads::new(threads).map_err(siskin_pager::Error::Thread)?;
         let (phase, hidden_size, epsilon) = (Phase::Decode, spec.hidden_size, spec.epsilon);
         let (vectors, is_encoder) = (Vec::new(), spec.encoder.is_some());
+        let quantizes = spec.matrices().any(|matrix| matrix.format.block() > 1);
         Ok(Self {
-            machine: Machine { threads, isa, phase, vectors, hidden_size, epsilon, is_encoder },
+            machine: Machine {
+                threads,
+                isa,
+                phase,
+                vectors,
+                hidden_size,
+                epsilon,
+                is_encoder,
+                quantizes,
+            },
             spec,
         })
     }

@@ -16,6 +16,8 @@ pub struct Machine {
     pub epsilon: f32,
     /// Whether the model never decodes, so that its kernels need not agree with those that do.
     pub is_encoder: bool,
+    /// Whether any matrix takes its inputs in 8 bits.
+    pub quantizes: bool,
 }
 
 impl Machine {

@@ -61,10 +61,12 @@ impl Operand {
         let records = self.records.chunks_mut((columns / BLOCK * 2 * size_of::<Q8Block>()).max(1));
         machine.threads.each(values.zip(records).enumerate(), |(row, (values, records))| {
             write(row, values);
-            machine.isa.vectorize(
-                #[inline(always)]
-                || quantize(values, machine.phase, records),
-            );
+            if machine.quantizes {
+                machine.isa.vectorize(
+                    #[inline(always)]
+                    || quantize(values, machine.phase, records),
+                );
+            }
         });
     }
 

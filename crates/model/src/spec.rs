@@ -674,6 +674,24 @@ impl Spec {
         }))
     }
 
+    /// Every matrix but a table's, with one expert for those of a layer.
+    pub fn matrices(&self) -> impl Iterator<Item = Matrix> {
+        let of_mlp = |mlp: Mlp| [mlp.gate, mlp.down].into_iter().chain(mlp.up);
+        let heads = [&self.head].into_iter().chain(self.drafter.as_ref().map(|it| &it.head));
+        let slices = self.embedding.iter().chain(heads.flat_map(|head| &head.slices));
+        let of_layers =
+            self.layers.iter().flat_map(move |Layer { mixer, dense, experts, .. }| {
+                let dense = dense.iter().flat_map(move |it| of_mlp(it.mlp).chain(it.output_gate));
+                let experts =
+                    experts.iter().flat_map(move |it| of_mlp(it.mlp).chain([it.router.matrix]));
+                mixer.matrices().into_iter().chain(dense).chain(experts)
+            });
+        slices
+            .map(|slice| slice.matrix)
+            .chain(self.graphs().flat_map(Graph::matrices))
+            .chain(of_layers)
+    }
+
     pub fn carried_floats(&self) -> usize {
         self.carried.iter().map(|value| value.width).sum()
     }

@@ -8,7 +8,7 @@ use siskin_model::Float;
 
 use super::rowwise::{exp, reduce};
 use crate::cache::{HeadTiles, TILE};
-use crate::simd::{Isa, Kernel, Simd};
+use crate::simd::{Isa, Kernel, MAX_LANES, Simd};
 
 /// Below any score, yet finite, so that a tile that a query cannot see changes nothing.
 pub(super) const FLOOR: f32 = -1e30;
@@ -33,7 +33,7 @@ pub fn attend(
     splits: &[Range<usize>],
     partials: &mut [f32],
 ) {
-    let isa = isa.narrowed(|lanes| head.size().is_multiple_of(lanes));
+    let isa = isa.narrowed(|lanes| head.size() >= lanes);
     isa.run(Attend { queries, scale, head, tiles: splits[0].clone(), partials });
     let (width, mut later) = (partial_width(head.size()), Vec::new());
     for split in &splits[1..] {
@@ -195,10 +195,10 @@ fn add_product<S: Simd, const QUERIES: usize>(
     columns: usize,
 ) {
     let depth = matrix.len() / columns;
-    assert!(factors.iter().all(|row| row.len() == depth) && columns.is_multiple_of(S::LANES));
+    assert!(factors.iter().all(|row| row.len() == depth) && columns >= S::LANES);
     assert!(sums.len() >= (QUERIES - 1) * stride + columns);
     let mut column = 0;
-    while column < columns {
+    while column + S::LANES <= columns {
         let ahead = next[column * depth..].as_ptr();
         let panel = Panel { factors, matrix: &matrix[column..], ahead, columns, stride };
         let sums = sums[column..].as_mut_ptr();
@@ -210,6 +210,18 @@ fn add_product<S: Simd, const QUERIES: usize>(
                 _ => panel.add_to::<S, 1>(simd, sums),
             }
         };
+    }
+    if column < columns {
+        // The last vector ends with the row, and only its new lanes count.
+        let (start, mut last) = (columns - S::LANES, [[0.0; MAX_LANES]; QUERIES]);
+        let (matrix, ahead) = (&matrix[start..], next.as_ptr());
+        let panel = Panel { factors, matrix, ahead, columns, stride: MAX_LANES };
+        // SAFETY: that vector is inside the rows, and `last` has one for each query.
+        unsafe { panel.add_to::<S, 1>(simd, last.as_mut_ptr().cast()) };
+        for at in 0..QUERIES {
+            let new = &last[at][column - start..S::LANES];
+            sums[at * stride + column..].iter_mut().zip(new).for_each(|(sum, new)| *sum += new);
+        }
     }
 }
 

@@ -80,7 +80,16 @@ fn products_match_the_scalar_decoders_at_real_offsets_with_the_same_bits_in_both
     for isa in Isa::available() {
         let machine = |phase, is_encoder| {
             let (threads, vectors) = (Threads::new(2).unwrap(), Vec::new());
-            Machine { threads, isa, phase, vectors, hidden_size: 0, epsilon: 0.0, is_encoder }
+            Machine {
+                threads,
+                isa,
+                phase,
+                vectors,
+                hidden_size: 0,
+                epsilon: 0.0,
+                is_encoder,
+                quantizes: true,
+            }
         };
         let machines = [Phase::Prefill, Phase::Decode].map(|phase| machine(phase, false));
         let encoder = machine(Phase::Prefill, true);
@@ -118,8 +127,9 @@ fn products_match_the_scalar_decoders_at_real_offsets_with_the_same_bits_in_both
 #[test]
 fn attention_matches_a_plain_softmax_however_it_is_split() {
     let (length, scale) = (3 * TILE + 5, 0.7);
-    for (isa, size) in
-        Isa::available().into_iter().flat_map(|isa| [8, 64, 112, 512].map(|size| (isa, size)))
+    for (isa, size) in Isa::available()
+        .into_iter()
+        .flat_map(|isa| [8, 24, 64, 72, 112, 512].map(|size| (isa, size)))
     {
         let heads = Heads { query_heads: 2, kv_heads: 2, size, gated: false };
         let mut cache = KeysAndValues::new(heads, None, length);

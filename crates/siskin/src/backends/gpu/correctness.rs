@@ -8,7 +8,7 @@ use siskin_engine::{Phase, Shortlist};
 use siskin_gpu::{Device, Gpu};
 use siskin_model::graph::{Entry, Op};
 use siskin_model::synthetic::{F32, SparseShape, Synthetic, VOCABULARY};
-use siskin_model::{DeltaHeads, Format, Ggml, Heads, Mixer, Mlp, Rope, Spec};
+use siskin_model::{DeltaHeads, Format, Ggml, Heads, Mixer, Rope, Spec};
 
 use super::trial::Trial;
 use crate::advice::Internal;
@@ -57,12 +57,8 @@ impl fmt::Display for Block {
 impl Block {
     /// Those that a model has.
     pub fn all_of(spec: &Spec) -> Vec<Self> {
-        let of_mlp = |mlp: Mlp| [mlp.gate, mlp.down].into_iter().chain(mlp.up);
-        let slices = spec.embedding.iter().chain(&spec.head.slices);
-        let mut matrices = Vec::from_iter(slices.map(|slice| slice.matrix));
         let mut blocks = vec![Self::Shortlist];
         for graph in spec.graphs() {
-            matrices.extend(graph.matrices());
             blocks.push(Self::Streams);
             blocks.extend(
                 graph
@@ -73,19 +69,12 @@ impl Block {
             );
         }
         for layer in &spec.layers {
-            matrices.extend(layer.mixer.matrices());
             blocks.extend(layer.mixer.attention().map(|it| Self::Attention(it.shape)));
             blocks.extend(layer.mixer.delta().map(|it| Self::Delta(it.shape)));
-            if let Some(dense) = &layer.dense {
-                matrices.extend(of_mlp(dense.mlp).chain(dense.output_gate));
-            }
-            if let Some(experts) = &layer.experts {
-                matrices.extend(of_mlp(experts.mlp).chain([experts.router.matrix]));
-                blocks.push(Self::Experts);
-            }
+            blocks.extend(layer.experts.as_ref().map(|_| Self::Experts));
         }
         let mut distinct = Vec::new();
-        for block in matrices.iter().map(|matrix| Self::Matmul(matrix.format)).chain(blocks) {
+        for block in spec.matrices().map(|matrix| Self::Matmul(matrix.format)).chain(blocks) {
             if !distinct.contains(&block) {
                 distinct.push(block);
             }
