@@ -64,6 +64,7 @@ def embeddings(model: Path, home: Path, flags: list[str], rounds: int) -> None:
             arms = {
                 "siskin": lambda: timed(lambda: ask(texts)),
                 "llama.cpp": lambda: timed(lambda: peer.embed(texts)),
+                "llama.cpp, one by one": lambda: timed(lambda: [peer.embed(it) for it in texts]),
             }
             compare(name, arms, rounds)
 
