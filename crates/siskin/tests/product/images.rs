@@ -106,8 +106,8 @@ fn check(path: &Path, cases: &[Case], device: Device) {
 fn tiny_models_see_as_in_transformers() {
     for family in FAMILIES {
         let folder = fixture(&format!("vision/{family}"));
-        let forms = ["hf", "gguf/model.gguf"].map(|form| folder.join(form));
-        for path in forms.iter().take(if family == "qwen4" { 1 } else { 2 }) {
+        let forms = ["hf", "mlx", "gguf/model.gguf"].map(|form| folder.join(form));
+        for path in forms.iter().take(if family == "qwen4" { 1 } else { 3 }) {
             check(path, &cases(family), Device::Cpu);
         }
     }
