@@ -64,7 +64,7 @@ auto max(A a, B b) {
 }
 
 extern "C" {
-float expf(float), log1pf(float), tanhf(float), sqrtf(float), fabsf(float);
+float expf(float), log1pf(float), tanhf(float), erff(float), sqrtf(float), fabsf(float);
 float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 

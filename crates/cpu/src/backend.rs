@@ -8,6 +8,7 @@ use siskin_pager::{Extent, HostSlot, host_bytes};
 
 use crate::cache::LayerCache;
 use crate::machine::Machine;
+use crate::operand::Order;
 use crate::scratch::Scratch;
 use crate::simd::Isa;
 use crate::threads::Threads;
@@ -26,7 +27,8 @@ impl Cpu {
         let threads = Threads::new(threads).map_err(siskin_pager::Error::Thread)?;
         let (phase, hidden_size, epsilon) = (Phase::Decode, spec.hidden_size, spec.epsilon);
         let (vectors, is_encoder) = (Vec::new(), spec.encoder.is_some());
-        let quantizes = spec.matrices().any(|matrix| matrix.format.block() > 1);
+        let orders =
+            Order::ALL.map(|order| spec.matrices().any(|it| Order::of(it.format) == Some(order)));
         Ok(Self {
             machine: Machine {
                 threads,
@@ -36,7 +38,7 @@ impl Cpu {
                 hidden_size,
                 epsilon,
                 is_encoder,
-                quantizes,
+                orders,
             },
             spec,
         })

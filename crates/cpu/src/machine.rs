@@ -16,8 +16,8 @@ pub struct Machine {
     pub epsilon: f32,
     /// Whether the model never decodes, so that its kernels need not agree with those that do.
     pub is_encoder: bool,
-    /// Whether any matrix takes its inputs in 8 bits.
-    pub quantizes: bool,
+    /// For each [`Order`](crate::operand::Order), whether any matrix takes its inputs in it.
+    pub orders: [bool; 2],
 }
 
 impl Machine {

@@ -1,6 +1,6 @@
 use bytemuck::{cast_slice, cast_slice_mut};
 use siskin_engine::{Phase, Result};
-use siskin_model::VectorId;
+use siskin_model::{Format, VectorId};
 use siskin_pager::Pages;
 
 use crate::floats::Floats;
@@ -8,12 +8,25 @@ use crate::kernels::q8::{self, BLOCK, Q8Block};
 use crate::machine::Machine;
 
 /// How a block's codes are dealt into its halves, to meet a format's nibbles as they unpack.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Order {
     /// The first 16, and the last 16.
     Runs,
     /// The even ones, and the odd ones.
     Parities,
+}
+
+impl Order {
+    pub const ALL: [Self; 2] = [Self::Runs, Self::Parities];
+
+    /// None for weights that take their inputs in f32.
+    pub fn of(format: Format) -> Option<Self> {
+        match format {
+            Format::Float(_) | Format::Transposed(_) | Format::Fp8(_) => None,
+            Format::Affine { bits: 4, .. } | Format::Mxfp4 => Some(Self::Parities),
+            Format::Affine { .. } | Format::Ggml(_) => Some(Self::Runs),
+        }
+    }
 }
 
 /// A row's blocks, field by field, so that a vector can span several of them.
@@ -28,7 +41,7 @@ pub struct Fields<'a> {
 /// The input rows of a matmul: as f32 for unquantized weights, and as bytes for the others.
 pub struct Operand {
     values: Floats,
-    /// Each row in each [`Order`]: as [`Q8Block`]s in a prefill, and as [`Fields`] in decoding.
+    /// Each row in each [`Order`] that the model has: as [`Q8Block`]s in a prefill, and as [`Fields`] in decoding.
     records: Pages,
     rows: usize,
     columns: usize,
@@ -61,10 +74,10 @@ impl Operand {
         let records = self.records.chunks_mut((columns / BLOCK * 2 * size_of::<Q8Block>()).max(1));
         machine.threads.each(values.zip(records).enumerate(), |(row, (values, records))| {
             write(row, values);
-            if machine.quantizes {
+            if machine.orders.contains(&true) {
                 machine.isa.vectorize(
                     #[inline(always)]
-                    || quantize(values, machine.phase, records),
+                    || quantize(values, machine, records),
                 );
             }
         });
@@ -126,17 +139,21 @@ impl Operand {
 }
 
 #[inline(always)]
-fn quantize(values: &[f32], phase: Phase, records: &mut [u8]) {
+fn quantize(values: &[f32], &Machine { phase, orders, .. }: &Machine, records: &mut [u8]) {
     let blocks = values.as_chunks::<BLOCK>().0;
     let (first, second) = records.split_at_mut(blocks.len() * size_of::<Q8Block>());
     for (index, values) in blocks.iter().enumerate() {
         let runs = q8::quantize(values);
-        let mut parities = runs;
-        for (at, &code) in runs.halves.as_flattened().iter().enumerate() {
-            parities.halves[at % 2][at / 2] = code;
+        if orders[Order::Runs as usize] {
+            store(runs, index, phase, first);
         }
-        store(runs, index, phase, first);
-        store(parities, index, phase, second);
+        if orders[Order::Parities as usize] {
+            let mut parities = runs;
+            for (at, &code) in runs.halves.as_flattened().iter().enumerate() {
+                parities.halves[at % 2][at / 2] = code;
+            }
+            store(parities, index, phase, second);
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use super::gemm::gemm;
 use super::gemv::Gemv;
 use super::task::{Task, Weights};
 use crate::machine::Machine;
-use crate::operand::Operand;
+use crate::operand::{Operand, Order};
 use crate::simd::Isa;
 
 /// `output[i * stride + r]` becomes row `r` of the weights times row `inputs[i]` of the operand.
@@ -87,7 +87,8 @@ impl Task<'_> {
         self.scale_and_bias();
     }
 
-    fn quantized(&self, decoder: impl Decoder, isa: Isa, phase: Phase) {
+    fn quantized<D: Decoder>(&self, decoder: D, isa: Isa, phase: Phase) {
+        assert!(Order::of(self.weights.matrix.format) == Some(D::ORDER));
         let isa = isa.narrowed(|lanes| self.columns() >= 8 * lanes);
         match phase {
             Phase::Prefill => gemm(isa, self, decoder),

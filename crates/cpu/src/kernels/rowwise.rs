@@ -37,12 +37,22 @@ pub fn reduce(
             lanes[lane] = join(lanes[lane], map(chunk[lane]));
         }
     }
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = join(lanes[lane], lanes[lane + half]);
-        }
+    let [all] =
+        halve(halve::<4, 2>(halve::<8, 4>(halve::<16, 8>(lanes, &join), &join), &join), &join);
+    rest.iter().fold(all, |all, &value| join(all, map(value)))
+}
+
+/// Joins the first half of some lanes with the second. As a loop over sizes it would go through memory.
+#[inline(always)]
+fn halve<const LANES: usize, const HALF: usize>(
+    lanes: [f32; LANES],
+    join: impl Fn(f32, f32) -> f32,
+) -> [f32; HALF] {
+    let mut halved = [0.0; HALF];
+    for lane in 0..HALF {
+        halved[lane] = join(lanes[lane], lanes[lane + HALF]);
     }
-    rest.iter().fold(lanes[0], |all, &value| join(all, map(value)))
+    halved
 }
 
 /// Applies an RMS norm in place.

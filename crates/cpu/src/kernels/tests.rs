@@ -88,7 +88,7 @@ fn products_match_the_scalar_decoders_at_real_offsets_with_the_same_bits_in_both
                 hidden_size: 0,
                 epsilon: 0.0,
                 is_encoder,
-                quantizes: true,
+                orders: [true; 2],
             }
         };
         let machines = [Phase::Prefill, Phase::Decode].map(|phase| machine(phase, false));
