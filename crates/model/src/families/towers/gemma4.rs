@@ -55,7 +55,7 @@ pub(super) fn vision(shape: &Shape, binder: &mut Binder) -> Result<Vision> {
     }
     epilogue.norm_in_place(token, None);
     let name = binder.prefix.replace("vision_tower.", "embed_vision.embedding_projection");
-    let name = binder.pick([&name, "mm.input_projection"]);
+    let name = binder.pick([name.as_str(), "mm.input_projection"]);
     let result =
         epilogue.project(token, &[binder.matrix(name, [shape.outputs, hidden_size], Role::Dense)?]);
 

@@ -88,7 +88,7 @@ pub(super) fn idefics(shape: &Shape, binder: &mut Binder) -> Result<Vision> {
     let Body { prologue, layers, patches, pixels, positions } = body(&names, shape, binder)?;
 
     let name = binder.prefix.replace("vision_model.", "connector.modality_projection.proj");
-    let name = binder.pick([&name, "mm.model.fc"]);
+    let name = binder.pick([name.as_str(), "mm.model.fc"]);
     let merge = match shape.is_gguf {
         true => Shape::merge(&shape.config, "projector.scale_factor", 2)?,
         false => Shape::merge(&shape.outer, "scale_factor", 2)?,
