@@ -164,8 +164,10 @@ impl RunningServer {
             let line = line.map_err(|error| self.failure(error))?;
             let Some(data) = line.strip_prefix("data: ") else { continue };
             let update: Update = serde_json::from_str(data).map_err(|error| self.failure(error))?;
+            if let Some(error) = &update.error {
+                return Err(refusal(500, error));
+            }
             let event = match &*update.r#type {
-                _ if let Some(error) = &update.error => return Err(refusal(500, error)),
                 "begun" => {
                     (answer.forgotten, answer.is_shortened) = (update.forgotten, update.shortened);
                     Event::Prefill { done: 0, total: update.total }
