@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use siskin::{Device, ErrorKind, GenerateOptions, Prompt};
 
-use super::app::{app, with_models};
+use super::app::with_models;
 use super::client::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, eventually, hello};
 use super::process::{Serving, prose};
 use crate::installs::edit_safetensors;
@@ -132,7 +132,7 @@ fn the_cache_tells_apart_files_of_one_path_size_and_time() {
     assert!(cached(&right) == 0 && right["choices"] != wrong["choices"], "{right}");
 
     // Nor does a running server take it for the model that it had.
-    let (server, owner) = app(&siskin, &[text(&model)]);
+    let (server, owner) = super::app::app(&siskin, &[text(&model)]);
     wait_until_healthy(&server);
     overwrite(&model, start, &vec![0; end - start]);
     eventually(|| owner.get("/app/live").json()["phase"] == "failed");
