@@ -1,23 +1,25 @@
 //! Models that see, against transformers, and what the prompt cache makes of images.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::ops::ControlFlow::{Break, Continue};
 use std::path::Path;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use siskin::{
     Completion, Device, ErrorKind, Event, Finish, GenerateOptions, Image, LoadOptions, Message,
     Model, Prompt, Sight,
 };
 
 use crate::real::installed;
-use crate::support::{Reference, copy_of, edit_json, fixture, gpus, load, read_json};
+use crate::support::{
+    Reference, Siskin, copy_of, edit_json, fixture, gpus, load, read_json, temporary, text,
+};
 
 /// The KV cache rounds, and resampling differs from transformers' by one level in a few pixels.
 const WORST_ERROR: f32 = 0.004;
-/// CUDA prefills in f16, and its head rounds to 8 bits.
-const WORST_ERROR_ON_CUDA: f32 = 0.02;
 const FAMILIES: [&str; 3] = ["gemma4", "qwen35", "qwen4"];
 
 /// A conversation, and transformers' greedy answer.
@@ -97,8 +99,7 @@ fn check(path: &Path, cases: &[Case], device: Device) {
             case.tokens,
             "{label}"
         );
-        let most = if let Device::Cuda(_) = device { WORST_ERROR_ON_CUDA } else { WORST_ERROR };
-        assert!(worst < most, "{label}");
+        assert!(worst < WORST_ERROR, "{label}");
     }
 }
 
@@ -207,6 +208,42 @@ fn an_answer_about_images_has_the_same_bits_in_any_budget_and_from_the_cache() {
 fn an_answer_about_images_has_the_same_bits_on_the_gpu() {
     for device in gpus() {
         FAMILIES[..2].iter().for_each(|family| check_same_bits(family, device));
+    }
+}
+
+#[test]
+fn requests_with_images_that_run_together_have_the_bits_that_they_have_in_turn() {
+    let line = |(at, name): (usize, &str)| {
+        let url =
+            format!("data:image/png;base64,{}", BASE64_STANDARD.encode(picture(name).bytes()));
+        let text = json!({ "type": "text", "text": "Look. ".repeat(1 + 9 * at) });
+        let content = json!([text, { "type": "image_url", "image_url": { "url": url } }]);
+        let messages = json!([{ "role": "user", "content": content }]);
+        let body = json!({ "messages": messages, "max_tokens": 12, "seed": 1, "logprobs": true, "top_logprobs": 5 });
+        let line = json!({ "custom_id": at.to_string(), "method": "POST", "url": "/v1/chat/completions", "body": body });
+        format!("{line}\n")
+    };
+    let (siskin, folder) = (Siskin::new(), temporary());
+    let (input, names) = (folder.path().join("input"), ["circle", "word", "circle", "square"]);
+    fs::write(&input, String::from_iter(names.into_iter().enumerate().map(line))).unwrap();
+    for family in FAMILIES {
+        let [in_turn, together] = ["--parallel=1", "--parallel=4"].map(|parallel| {
+            let (model, output) =
+                (format!("vision/{family}/hf"), folder.path().join(format!("{family}{parallel}")));
+            let flags = ["--vision", "--device=cpu", "--context=1024", parallel];
+            siskin
+                .succeeds(&[&["batch", &model, text(&input), text(&output)], &flags[..]].concat());
+            let answer = |line: &str| {
+                let mut line: Value = serde_json::from_str(line).unwrap();
+                (
+                    line["custom_id"].to_string(),
+                    line["response"]["body"]["choices"][0]["logprobs"].take(),
+                )
+            };
+            BTreeMap::from_iter(fs::read_to_string(output).unwrap().lines().map(answer))
+        });
+        assert!(in_turn.len() == 4 && in_turn.values().all(Value::is_object), "{in_turn:?}");
+        assert!(in_turn == together, "{family}");
     }
 }
 
