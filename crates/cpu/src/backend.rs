@@ -7,7 +7,7 @@ use siskin_model::{Layer, Spec};
 use siskin_pager::{Extent, HostSlot, host_bytes};
 
 use crate::cache::LayerCache;
-use crate::machine::Machine;
+use crate::machine::{FloatKernel, Machine};
 use crate::operand::Order;
 use crate::scratch::Scratch;
 use crate::simd::Isa;
@@ -26,18 +26,24 @@ impl Cpu {
     pub fn new(spec: Arc<Spec>, threads: usize, isa: Isa) -> Result<Self> {
         let threads = Threads::new(threads).map_err(siskin_pager::Error::Thread)?;
         let (phase, hidden_size, epsilon) = (Phase::Decode, spec.hidden_size, spec.epsilon);
-        let (vectors, is_encoder) = (Vec::new(), spec.encoder.is_some());
         let orders =
             Order::ALL.map(|order| spec.matrices().any(|it| Order::of(it.format) == Some(order)));
+        let float_kernel = match &spec.encoder {
+            None => FloatKernel::Rows,
+            Some(it) if it.pixels.is_some() && isa.has_fast_pairs() && !orders.contains(&true) => {
+                FloatKernel::Q16Gemm
+            }
+            Some(_) => FloatKernel::Gemm,
+        };
         Ok(Self {
             machine: Machine {
                 threads,
                 isa,
                 phase,
-                vectors,
+                vectors: Vec::new(),
                 hidden_size,
                 epsilon,
-                is_encoder,
+                float_kernel,
                 orders,
             },
             spec,

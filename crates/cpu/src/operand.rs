@@ -5,6 +5,7 @@ use siskin_pager::Pages;
 
 use crate::floats::Floats;
 use crate::kernels::q8::{self, BLOCK, Q8Block};
+use crate::kernels::q16::{self, Q16Row};
 use crate::machine::Machine;
 
 /// How a block's codes are dealt into its halves, to meet a format's nibbles as they unpack.
@@ -42,6 +43,7 @@ pub struct Fields<'a> {
 pub struct Operand {
     values: Floats,
     /// Each row in each [`Order`] that the model has: as [`Q8Block`]s in a prefill, and as [`Fields`] in decoding.
+    /// A tower with no order may have each as a [`Q16Row`].
     records: Pages,
     rows: usize,
     columns: usize,
@@ -78,6 +80,11 @@ impl Operand {
                 machine.isa.vectorize(
                     #[inline(always)]
                     || quantize(values, machine, records),
+                );
+            } else if machine.float_kernel.quantizes(columns) {
+                machine.isa.vectorize(
+                    #[inline(always)]
+                    || q16::quantize(values, records),
                 );
             }
         });
@@ -129,6 +136,12 @@ impl Operand {
         let (scales, sums) = cast_slice(floats).split_at(self.columns / BLOCK);
         let (sums, first_sums) = sums.split_at(self.columns / BLOCK);
         Fields { halves: codes.split_at(self.columns / 2).into(), scales, sums, first_sums }
+    }
+
+    #[inline(always)]
+    pub fn q16(&self, row: u32) -> Q16Row<'_> {
+        let bytes = self.columns / BLOCK * 2 * size_of::<Q8Block>();
+        Q16Row::of(&self.records[row as usize * bytes..][..bytes], self.columns)
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@
 //! It sums in another order than [`super::float`], which a language model must keep for both phases.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use siskin_model::Float;
 
@@ -12,7 +13,11 @@ use crate::simd::{Kernel, MAX_LANES, PANELS, Simd};
 
 #[derive(Clone, Copy)]
 #[repr(align(64))]
-struct Vector([f32; MAX_LANES]);
+pub(super) struct Vector(pub [f32; MAX_LANES]);
+
+impl Vector {
+    pub const ZERO: Self = Self([0.0; MAX_LANES]);
+}
 
 thread_local! {
     static TILE: RefCell<Vec<Vector>> = const { RefCell::new(Vec::new()) };
@@ -28,12 +33,12 @@ impl<const FLOAT: usize> Kernel for FloatGemm<'_, FLOAT> {
     fn run<S: Simd>(self, simd: S) {
         let (task, mut memory) = (self.0, TILE.take());
         assert!(task.columns().is_multiple_of(S::LANES));
-        memory.resize(memory.len().max(task.columns() * PANELS), Vector([0.0; MAX_LANES]));
+        memory.resize(memory.len().max(task.columns() * PANELS), Vector::ZERO);
         let tile = memory.as_mut_ptr().cast::<f32>();
         for row in task.rows.clone().step_by(PANELS * S::LANES) {
             // SAFETY: the tile has a vector for each column and panel.
             unsafe {
-                self.widen(simd, row, tile);
+                widen::<S, FLOAT>(simd, task, row, 0..task.columns(), tile);
                 let mut input = 0;
                 while input < task.inputs.len() {
                     input += match task.inputs.len() - input {
@@ -50,33 +55,6 @@ impl<const FLOAT: usize> Kernel for FloatGemm<'_, FLOAT> {
 }
 
 impl<const FLOAT: usize> FloatGemm<'_, FLOAT> {
-    /// Lays the rows from `first` on out by column and panel.
-    #[inline(always)]
-    unsafe fn widen<S: Simd>(&self, simd: S, first: usize, tile: *mut f32) {
-        let (task, float) = (self.0, Float::ALL[FLOAT]);
-        for panel in 0..PANELS {
-            for column in (0..task.columns()).step_by(S::LANES) {
-                let (mut vectors, mut floats) =
-                    ([simd.zero(); MAX_LANES], Vector([0.0; MAX_LANES]));
-                // SAFETY: rows have a whole number of vectors, and the caller's tile has their columns.
-                unsafe {
-                    for lane in 0..S::LANES {
-                        let row = (first + panel * S::LANES + lane).min(task.rows.end - 1);
-                        let weights = task.row_at(row).add(column * float.bytes());
-                        simd.prefetch(weights.wrapping_add(256));
-                        simd.store(floats.0.as_mut_ptr(), simd.load(float, weights));
-                        vectors[lane] = simd.load_bytes(floats.0.as_ptr().cast());
-                    }
-                    simd.transpose(&mut vectors);
-                    for lane in 0..S::LANES {
-                        let place = tile.add(((column + lane) * PANELS + panel) * S::LANES);
-                        simd.store_bytes(place.cast(), vectors[lane]);
-                    }
-                }
-            }
-        }
-    }
-
     /// Each result is summed from the first column to the last, whichever inputs are beside it.
     #[inline(always)]
     unsafe fn multiply<S: Simd, const INPUTS: usize>(
@@ -109,13 +87,40 @@ impl<const FLOAT: usize> FloatGemm<'_, FLOAT> {
             }
         }
         for at in 0..INPUTS {
-            let mut values = [0.0; PANELS * MAX_LANES];
-            for panel in 0..PANELS {
-                // SAFETY: `values` has room for every panel.
-                unsafe { simd.store(values.as_mut_ptr().add(panel * S::LANES), totals[at][panel]) };
-            }
-            task.write(first + at, row, &values[..PANELS * S::LANES]);
+            task.write_panels(simd, first + at, row, totals[at]);
         }
         INPUTS
+    }
+}
+
+/// Lays some columns of the rows from `first` on out by column and panel.
+#[inline(always)]
+pub(super) unsafe fn widen<S: Simd, const FLOAT: usize>(
+    simd: S,
+    task: &Task,
+    first: usize,
+    columns: Range<usize>,
+    tile: *mut f32,
+) {
+    let float = Float::ALL[FLOAT];
+    for panel in 0..PANELS {
+        for column in columns.clone().step_by(S::LANES) {
+            let (mut vectors, mut floats) = ([simd.zero(); MAX_LANES], Vector::ZERO);
+            // SAFETY: the columns are a whole number of vectors, and the caller's tile has them.
+            unsafe {
+                for lane in 0..S::LANES {
+                    let row = (first + panel * S::LANES + lane).min(task.rows.end - 1);
+                    let weights = task.row_at(row).add(column * float.bytes());
+                    simd.prefetch(weights.wrapping_add(256));
+                    simd.store(floats.0.as_mut_ptr(), simd.load(float, weights));
+                    vectors[lane] = simd.load_bytes(floats.0.as_ptr().cast());
+                }
+                simd.transpose(&mut vectors);
+                for lane in 0..S::LANES {
+                    let place = ((column - columns.start + lane) * PANELS + panel) * S::LANES;
+                    simd.store_bytes(tile.add(place).cast(), vectors[lane]);
+                }
+            }
+        }
     }
 }

@@ -247,13 +247,7 @@ impl<const CODES: usize, const SPLIT: bool> Multiply<'_, CODES, SPLIT> {
             }
         }
         for at in 0..INPUTS {
-            let mut values = [0.0; PANELS * MAX_LANES];
-            for panel in 0..PANELS {
-                let result = results[at][panel];
-                // SAFETY: `values` has room for every panel.
-                unsafe { simd.store(values.as_mut_ptr().add(panel * S::LANES), result) };
-            }
-            task.write(first + at, row, &values[..PANELS * S::LANES]);
+            task.write_panels(simd, first + at, row, results[at]);
         }
         INPUTS
     }

@@ -9,8 +9,9 @@ use super::float::{FloatMatmul, Fp8Matmul, TransposedMatmul};
 use super::float_gemm::FloatGemm;
 use super::gemm::gemm;
 use super::gemv::Gemv;
+use super::q16_gemm::Q16Gemm;
 use super::task::{Task, Weights};
-use crate::machine::Machine;
+use crate::machine::{FloatKernel, Machine};
 use crate::operand::{Operand, Order};
 use crate::simd::Isa;
 
@@ -35,12 +36,16 @@ impl<'a> Matmul<'a> {
 }
 
 impl Task<'_> {
-    fn run(&self, &Machine { isa, phase, is_encoder, .. }: &Machine) {
+    fn run(&self, &Machine { isa, phase, float_kernel, .. }: &Machine) {
         const F32: usize = Float::F32 as usize;
         const F16: usize = Float::F16 as usize;
         const BF16: usize = Float::BF16 as usize;
         let whole = isa.narrowed(|lanes| self.columns().is_multiple_of(lanes));
+        let is_encoder = float_kernel != FloatKernel::Rows;
+        let is_q16 = float_kernel.quantizes(self.columns());
         match self.weights.matrix.format {
+            Format::Float(Float::F16) if is_q16 => whole.run(Q16Gemm::<F16>(self)),
+            Format::Float(Float::BF16) if is_q16 => whole.run(Q16Gemm::<BF16>(self)),
             Format::Float(Float::F32) if is_encoder => whole.run(FloatGemm::<F32>(self)),
             Format::Float(Float::F16) if is_encoder => whole.run(FloatGemm::<F16>(self)),
             Format::Float(Float::BF16) if is_encoder => whole.run(FloatGemm::<BF16>(self)),

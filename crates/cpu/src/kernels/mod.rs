@@ -12,6 +12,8 @@ mod gemm;
 mod gemv;
 pub mod lanes;
 pub mod matmul;
+pub mod q16;
+mod q16_gemm;
 pub mod q8;
 pub mod recur;
 pub mod rowwise;

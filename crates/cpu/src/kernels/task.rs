@@ -137,6 +137,23 @@ impl Task<'_> {
         }
     }
 
+    /// The same for results with a row in each lane.
+    #[inline(always)]
+    pub fn write_panels<S: Simd>(
+        &self,
+        simd: S,
+        input: usize,
+        row: usize,
+        panels: [S::Floats; PANELS],
+    ) {
+        let mut values = [0.0; PANELS * MAX_LANES];
+        for panel in 0..PANELS {
+            // SAFETY: `values` has room for every panel.
+            unsafe { simd.store(values.as_mut_ptr().add(panel * S::LANES), panels[panel]) };
+        }
+        self.write(input, row, &values[..PANELS * S::LANES]);
+    }
+
     /// Finishes the outputs of a matrix that has a scale or a bias of its own.
     pub fn scale_and_bias(&self) {
         let Weights { bias, scale, .. } = self.weights;

@@ -5,20 +5,26 @@ use std::ops::Range;
 use half::f16;
 use siskin_engine::Phase;
 use siskin_model::testing::{formats, is_close, noise, random_planes};
-use siskin_model::{Activation, Format, Heads, Matrix, Pairing};
+use siskin_model::{Activation, Float, Format, Heads, Matrix, Pairing};
 use siskin_pager::HostSlot;
 
 use super::attend::{Query, attend, combine, partial_width};
 use super::matmul::{Matmul, matmul};
 use super::recur::{Update, recur};
-use super::rowwise;
 use super::task::Weights;
+use super::{q16, rowwise};
 use crate::cache::{KeysAndValues, TILE};
 use crate::kernels::q8::{BLOCK, Q8Block};
-use crate::machine::Machine;
+use crate::machine::{FloatKernel, Machine};
 use crate::operand::Operand;
 use crate::simd::Isa;
 use crate::threads::Threads;
+
+fn machine(isa: Isa, phase: Phase, float_kernel: FloatKernel) -> Machine {
+    let (threads, vectors) = (Threads::new(2).unwrap(), Vec::new());
+    let orders = [float_kernel != FloatKernel::Q16Gemm; 2];
+    Machine { threads, isa, phase, vectors, hidden_size: 0, epsilon: 0.0, float_kernel, orders }
+}
 
 /// The values that a kernel for this format takes as its input.
 fn as_seen(operand: &Operand, row: u32, format: Format) -> Vec<f32> {
@@ -32,6 +38,24 @@ fn as_seen(operand: &Operand, row: u32, format: Format) -> Vec<f32> {
         rounded
     };
     operand.values(row).as_chunks().0.iter().flat_map(rounded).collect()
+}
+
+/// Whether a product is as near as [`q16`] promises. Rounding moves each value by half a step at most,
+/// and sums of floats add their usual error.
+fn is_close_in_16_bits(result: f32, weights: &[f32], inputs: &[f32]) -> bool {
+    let (mut exact, mut bound) = (0.0, 0.0);
+    for (weights, inputs) in weights.chunks(q16::BLOCK).zip(inputs.chunks(q16::BLOCK)) {
+        let [weight_error, input_error] = [weights, inputs].map(|values| {
+            values.iter().map(|&it| f64::from(it).powi(2)).sum::<f64>().sqrt() / 65534.0
+        });
+        for (&weight, &input) in weights.iter().zip(inputs) {
+            let (weight, input) = (f64::from(weight), f64::from(input));
+            exact += weight * input;
+            bound += (weight.abs() + weight_error) * input_error + input.abs() * weight_error;
+            bound += 16.0 * f64::from(f32::EPSILON) * (weight * input).abs();
+        }
+    }
+    (f64::from(result) - exact).abs() <= bound
 }
 
 /// Returns the bits of the results.
@@ -63,6 +87,8 @@ fn check_product(machine: &Machine, matrix: Matrix, offset: usize) -> Vec<u32> {
     let inputs = [12, 0, 3, 1, 2, 4, 5, 6, 7, 8, 9, 10, 11];
     let label = format!("{} {:?} {matrix:?}", machine.isa.name(), machine.phase);
     let mut decoded = vec![0.0; columns];
+    let is_q16 = machine.float_kernel.quantizes(columns) && format != Format::Float(Float::F32);
+    let is_close = if is_q16 { is_close_in_16_bits } else { is_close };
     for (&input, output) in inputs.iter().zip(product(&inputs).chunks(rows + 1)) {
         assert!(output[rows].is_nan(), "{label} wrote past its rows");
         assert_eq!(output[..rows], product(&[input])[..rows], "{label} depends on other inputs");
@@ -78,21 +104,10 @@ fn check_product(machine: &Machine, matrix: Matrix, offset: usize) -> Vec<u32> {
 #[test]
 fn products_match_the_scalar_decoders_at_real_offsets_with_the_same_bits_in_both_phases() {
     for isa in Isa::available() {
-        let machine = |phase, is_encoder| {
-            let (threads, vectors) = (Threads::new(2).unwrap(), Vec::new());
-            Machine {
-                threads,
-                isa,
-                phase,
-                vectors,
-                hidden_size: 0,
-                epsilon: 0.0,
-                is_encoder,
-                orders: [true; 2],
-            }
-        };
-        let machines = [Phase::Prefill, Phase::Decode].map(|phase| machine(phase, false));
-        let encoder = machine(Phase::Prefill, true);
+        let machines =
+            [Phase::Prefill, Phase::Decode].map(|it| machine(isa, it, FloatKernel::Rows));
+        let encoders =
+            [FloatKernel::Gemm, FloatKernel::Q16Gemm].map(|it| machine(isa, Phase::Prefill, it));
         for format in formats() {
             // Gemma's widths, and the odd offsets at which its published shards begin.
             let shapes = [
@@ -116,10 +131,46 @@ fn products_match_the_scalar_decoders_at_real_offsets_with_the_same_bits_in_both
                         machines.each_ref().map(|machine| check_product(machine, matrix, offset));
                     assert!(prefilled == decoded, "{} {matrix:?}", isa.name());
                     if matches!(format, Format::Float(_)) {
-                        check_product(&encoder, matrix, offset);
+                        for encoder in &encoders {
+                            check_product(encoder, matrix, offset);
+                        }
                     }
                 }
             }
+        }
+    }
+}
+
+#[test]
+fn products_in_16_bits_do_not_overflow_where_both_sides_are_parallel_and_keep_a_nan() {
+    const COLUMNS: usize = 2 * q16::BLOCK;
+    let spike = |at: usize| if at < 2 { -60_000.0 } else { 0.0 };
+    let rows = [
+        [-60_000.0; COLUMNS],
+        [1e-7; COLUMNS],
+        std::array::from_fn(spike),
+        std::array::from_fn(|at| if at == 1 { 1.0 } else { 0.0 }),
+        [f32::NAN; COLUMNS],
+    ];
+    let halves = rows.map(|row| row.map(f16::from_f32));
+    let rows = halves.map(|row| row.map(f16::to_f32));
+    let matrix = Matrix::plain(Format::Float(Float::F16), [rows.len(), COLUMNS]);
+    let bytes = Vec::from_iter(halves.as_flattened().iter().flat_map(|it| it.to_le_bytes()));
+    let planes = [&bytes[..], &[], &[]].map(|plane| [plane, &[0; HostSlot::OVERREAD]].concat());
+    let weights = Weights::new(&matrix, planes.each_ref().map(Vec::as_slice));
+    for isa in Isa::available() {
+        let machine = machine(isa, Phase::Prefill, FloatKernel::Q16Gemm);
+        let mut operand = Operand::new(5 * COLUMNS).unwrap();
+        operand.fill(&machine, [5, COLUMNS], |row, values| values.copy_from_slice(&rows[row]));
+        let (inputs, mut output) = (&[0, 1, 2, 3, 4], [0.0; 25]);
+        matmul(&machine, &operand, [Matmul { weights, inputs, output: &mut output, stride: 5 }]);
+        for (at, result) in output.into_iter().enumerate() {
+            let (input, row) = (&rows[at / 5], &rows[at % 5]);
+            let is_right = match input[0].is_nan() || row[0].is_nan() {
+                true => result.is_nan(),
+                false => is_close_in_16_bits(result, row, input),
+            };
+            assert!(is_right, "{} {at}: {result}", isa.name());
         }
     }
 }

@@ -212,6 +212,9 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 pin(_mm256_add_epi16(total, _mm256_maddubs_epi16(codes, inputs)))
             }
         }
+        fn dot_pairs(total: __m256i, a: __m256i, b: __m256i) -> __m256i {
+            if VNNI { _mm256_dpwssd_avx_epi32(total, a, b) } else { _mm256_add_epi32(total, _mm256_madd_epi16(a, b)) }
+        }
         fn finish_dot(size: Codes, total: __m256i) -> __m256 {
             _mm256_cvtepi32_ps(if VNNI || size != Codes::Nibbles { total } else { _mm256_madd_epi16(total, _mm256_set1_epi16(1)) })
         }

@@ -158,6 +158,7 @@ impl Simd for Avx512 {
         fn dot(_size: Codes, total: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
             _mm512_dpbusd_epi32(total, codes, inputs)
         }
+        fn dot_pairs(total: __m512i, a: __m512i, b: __m512i) -> __m512i { _mm512_dpwssd_epi32(total, a, b) }
         fn finish_dot(_size: Codes, total: __m512i) -> __m512 { _mm512_cvtepi32_ps(total) }
         fn fold_dots(size: Codes, totals: [__m512i; 4]) -> __m512 {
             let ([a, b, c, d], ones) = (totals, _mm512_set1_epi16(1));

@@ -170,6 +170,22 @@ pub trait Simd: Copy {
     /// Puts the sum of a quad of `totals[r]`, which took two steps at most, in that quad's lane `r`.
     fn fold_dots(self, size: Codes, totals: [Self::Bytes; 4]) -> Self::Floats;
 
+    /// Adds to each lane the products of its two signed 16-bit integers in `a` and in `b`.
+    #[inline(always)]
+    fn dot_pairs(self, total: Self::Bytes, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes {
+        let (mut totals, mut pairs) = ([0i32; MAX_LANES], [[[0i16; 2]; MAX_LANES]; 2]);
+        // SAFETY: each array is as long as the longest vector.
+        unsafe {
+            self.store_bytes(totals.as_mut_ptr().cast(), total);
+            self.store_bytes(pairs[0].as_mut_ptr().cast(), a);
+            self.store_bytes(pairs[1].as_mut_ptr().cast(), b);
+            for ((total, a), b) in totals.iter_mut().zip(pairs[0]).zip(pairs[1]) {
+                *total += i32::from(a[0]) * i32::from(b[0]) + i32::from(a[1]) * i32::from(b[1]);
+            }
+            self.load_bytes(totals.as_ptr().cast())
+        }
+    }
+
     /// Puts two consecutive steps of four codes a lane as [`Self::dot_block`] wants them.
     #[inline(always)]
     fn arrange(self, steps: [Self::Bytes; 2]) -> [Self::Bytes; 2] {
@@ -281,6 +297,11 @@ impl Isa {
             #[cfg(target_arch = "aarch64")]
             Kind::NeonMatrix(_) => "neon-i8mm",
         }
+    }
+
+    /// Whether [`Simd::dot_pairs`] is faster than two multiplications of floats.
+    pub(crate) fn has_fast_pairs(self) -> bool {
+        cfg!(target_arch = "x86_64") && !matches!(self.0, Kind::Portable)
     }
 
     /// This set, or a narrower one if the shape of the work does not suit its lanes.
