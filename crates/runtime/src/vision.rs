@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice_mut;
 use serde::Serialize;
 use siskin_engine::{Error, Result, Runner};
 use siskin_image::{Filter, Image, Rgb};
@@ -66,17 +66,22 @@ impl ImageEncoder {
         self.vision.tower.encoder.as_ref().expect("a tower is an encoder").output.width
     }
 
-    /// The memory of an image's rows, and the most that it takes with them to make them.
-    pub(crate) fn bytes(&self, image: &Image) -> [u64; 2] {
+    /// The memory of an image's rows.
+    pub(crate) fn rows_bytes(&self, image: &Image) -> u64 {
         let tiling = self.vision.tiling(image.size());
         let tokens = tiling.count() * self.vision.token_grid(&tiling).iter().product::<usize>();
+        (4 * tokens * self.width()) as u64
+    }
+
+    /// The most memory that it takes to make them, with their own.
+    pub(crate) fn peak_bytes(&self, image: &Image) -> u64 {
+        let tiling = self.vision.tiling(image.size());
         let rgb = |[width, height]: [usize; 2]| 3 * (width * height) as u64;
         let sizes = [&[image.size()], &tiling.sizes[..], &[tiling.tile]].concat();
         let resizing = sizes.windows(2).map(|it| rgb(it[0]) + Rgb::resizing_bytes(it[0], it[1]));
         let tower = if let Tower::OnDemand { bytes, .. } = self.tower { bytes } else { 0 };
         let encoding = tower + sizes[1..].iter().copied().map(rgb).sum::<u64>();
-        let rows = (4 * tokens * self.width()) as u64;
-        [rows, rows + resizing.fold(image.decoding_bytes().max(encoding), u64::max)]
+        self.rows_bytes(image) + resizing.fold(image.decoding_bytes().max(encoding), u64::max)
     }
 
     pub(crate) fn begin(&self, image: &Image) -> Result<Encoding> {
@@ -97,7 +102,7 @@ impl ImageEncoder {
                 Tower::OnDemand { load, .. } => Some(load()?),
             },
             layers_done: 0,
-            rows: Pages::new(self.bytes(image)[0] as usize)?,
+            rows: Pages::new(self.rows_bytes(image) as usize)?,
             tiling,
         })
     }
@@ -134,17 +139,9 @@ impl ImageEncoder {
 }
 
 impl Encoding {
-    /// Frees all else.
-    pub fn finish(self) -> EncodedImage {
-        EncodedImage(self.rows)
-    }
-}
-
-pub(crate) struct EncodedImage(Pages);
-
-impl EncodedImage {
-    pub fn rows(&self) -> &[f32] {
-        cast_slice(&self.0)
+    /// Returns the rows, and frees all else.
+    pub fn finish(self) -> Pages {
+        self.rows
     }
 }
 

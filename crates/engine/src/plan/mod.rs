@@ -25,7 +25,7 @@ pub const LEAST_WORKING_BYTES: u64 = 12 << 20;
 const DEFAULT_CONTEXT: usize = 4096;
 /// What an encoder takes beside its model: its read threads, and the rows that it prepares.
 const TOWER_PROGRAM_BYTES: u64 = 4 << 20;
-/// Prefill chunks are powers of two in this range. Each may read every expert once.
+/// The shortest and the longest prefill chunk. Each may read every expert once.
 const CHUNKS: [usize; 2] = [64, 4096];
 
 /// A kind of memory that has a budget of its own.

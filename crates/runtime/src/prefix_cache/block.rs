@@ -10,9 +10,11 @@ use siskin_pager::Pages;
 use xxhash_rust::xxh3::xxh3_128;
 
 pub const MAX_POSITIONS: usize = 256;
+/// Stands for the group of layers in a block that has an image's rows.
+pub const IMAGE_GROUP: usize = u32::MAX as usize;
 
 /// Says which tokens a block belongs to.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct BlockKey {
     /// The hash of the model, and of the tokens before `start`.
     pub prefix: u128,
@@ -26,6 +28,12 @@ pub struct BlockKey {
 impl BlockKey {
     pub fn positions(&self) -> Range<usize> {
         self.start..self.start + self.tokens.len()
+    }
+
+    /// Whether the two name the same block, in whichever conversations.
+    pub fn names_same(&self, other: &Self) -> bool {
+        (self.prefix, self.group, self.start, &self.tokens)
+            == (other.prefix, other.group, other.start, &other.tokens)
     }
 
     /// Those of its positions that match these tokens, with all before them.
@@ -43,7 +51,7 @@ pub enum CacheTier {
     Disk,
 }
 
-/// A block's cache entries, one layer after another.
+/// A block's cache entries, one layer after another, or an image's rows.
 pub enum BlockData {
     Memory(Pages),
     File(PathBuf),

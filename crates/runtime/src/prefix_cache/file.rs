@@ -62,7 +62,7 @@ impl BlockFile {
     /// Opens a file if it still is this block's.
     pub fn reopen(path: &Path, key: &BlockKey) -> Option<Self> {
         let (file, found) = Self::open(path).ok()?;
-        (BlockKey { conversation_len: key.conversation_len, ..found } == *key).then_some(file)
+        found.names_same(key).then_some(file)
     }
 
     fn open(path: &Path) -> io::Result<(Self, BlockKey)> {

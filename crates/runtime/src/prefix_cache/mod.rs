@@ -8,6 +8,7 @@
 mod block;
 mod file;
 mod folder;
+mod images;
 mod tiers;
 
 use std::io;
@@ -22,6 +23,7 @@ use self::block::{BlockData, BlockKey, CacheTier, HashedTokens, MAX_POSITIONS};
 use self::file::BlockFile;
 pub(crate) use self::folder::has_expired;
 pub use self::folder::{CacheFolder, CacheGuard, Epoch, LIFETIME};
+pub(crate) use self::images::ImageKey;
 use self::tiers::Tiers;
 pub use self::tiers::{CacheStats, DiskSettings};
 
@@ -278,7 +280,7 @@ impl PrefixCache {
     ) -> Result<bool> {
         let block = &self.tiers.blocks[at];
         let key = &block.key;
-        let sizes = self.tiers.record_sizes(key);
+        let sizes = self.tiers.record_sizes(block);
         let caches = self.tiers.groups[key.group].caches.iter().zip(&sizes);
         let mut write = |&(cache, layout): &(usize, CacheLayout), record: &[u8]| {
             let part = &record

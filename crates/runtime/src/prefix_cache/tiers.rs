@@ -9,7 +9,7 @@ use siskin_engine::{LayerGroup, Result, Runner};
 use siskin_pager::Pages;
 
 use super::CacheGuard;
-use super::block::{BlockData, BlockKey, CacheTier, KvBlock};
+use super::block::{BlockData, BlockKey, CacheTier, IMAGE_GROUP, KvBlock};
 use super::file::{BlockFile, scan};
 
 /// Bounds the index, which is in memory.
@@ -80,7 +80,7 @@ impl Tiers {
     ) -> Result<()> {
         let positions = key.positions();
         let caches = self.groups[key.group].caches.clone();
-        let sizes = self.record_sizes(&key);
+        let sizes = self.groups[key.group].sizes(key.positions());
         let bytes = sizes.iter().sum();
         let mut block =
             KvBlock { key, data: BlockData::File(PathBuf::new()), bytes: bytes as u64, last_used };
@@ -109,6 +109,28 @@ impl Tiers {
         outcome
     }
 
+    /// The same for a block of one record.
+    pub fn add_whole(
+        &mut self,
+        runner: &mut dyn Runner,
+        key: BlockKey,
+        record: &[u8],
+        memory_limit: u64,
+    ) -> Result<()> {
+        let (bytes, last_used) = (record.len() as u64, SystemTime::now());
+        let mut block = KvBlock { key, data: BlockData::File(PathBuf::new()), bytes, last_used };
+        if self.evict_for(CacheTier::Memory, memory_limit, &block) {
+            runner.reserve_for_prefix_cache(self.stats.memory_bytes + bytes)?;
+            let mut pages = Pages::new(record.len())?;
+            pages.copy_from_slice(record);
+            block.data = BlockData::Memory(pages);
+            self.insert(block);
+        } else {
+            self.write(block, |file| file.write(record));
+        }
+        Ok(())
+    }
+
     /// The block of a tier that would be evicted first.
     pub fn lowest(&self, tier: CacheTier) -> Option<usize> {
         (0..self.blocks.len())
@@ -122,7 +144,7 @@ impl Tiers {
         if let BlockData::Memory(pages) =
             std::mem::replace(&mut block.data, BlockData::File(PathBuf::new()))
         {
-            let sizes = self.record_sizes(&block.key);
+            let sizes = self.record_sizes(&block);
             let mut rest = &pages[..];
             self.write(block, |file| {
                 sizes.iter().try_for_each(|&size| {
@@ -146,7 +168,7 @@ impl Tiers {
         let free =
             fs4::available_space(&disk.folder).unwrap_or(u64::MAX).saturating_sub(FREE_BYTES);
         let limit = disk.limit_bytes.min(free.saturating_add(self.stats.disk_bytes));
-        block.bytes += BlockFile::overhead(&block.key, self.record_sizes(&block.key).len());
+        block.bytes += BlockFile::overhead(&block.key, self.record_sizes(&block).len());
         if block.key.conversation_len < MIN_DISK_TOKENS
             || !self.evict_for(CacheTier::Disk, limit, &block)
         {
@@ -171,9 +193,12 @@ impl Tiers {
         }
     }
 
-    /// The size of each cache's part of a block.
-    pub fn record_sizes(&self, key: &BlockKey) -> Vec<usize> {
-        self.groups[key.group].sizes(key.positions())
+    /// The size of each cache's part of a block. An image's rows, until they are written, are one record.
+    pub fn record_sizes(&self, block: &KvBlock) -> Vec<usize> {
+        match block.key.group {
+            IMAGE_GROUP => vec![block.bytes as usize],
+            group => self.groups[group].sizes(block.key.positions()),
+        }
     }
 
     /// Demotes blocks of a lower priority until a new one fits in a tier. Tells whether it does.

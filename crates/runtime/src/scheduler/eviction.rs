@@ -99,7 +99,7 @@ impl<T: Task> Scheduler<T> {
         if !cache.has_disk() {
             self.evict_lower_slots(index, unsaved.bytes)?;
         }
-        let limit = self.kv_capacity().saturating_sub(self.total_slot_bytes());
+        let limit = self.cache_limit();
         self.cache.as_mut().map_or(Ok(()), |it| it.save(&mut *self.runner, index, unsaved, limit))
     }
 
@@ -138,6 +138,11 @@ impl<T: Task> Scheduler<T> {
         if let Some((lane, _)) = self.in_step(index) {
             self.cancel(lane);
         }
+    }
+
+    /// The memory that the slots leave to the prefix cache.
+    pub(super) fn cache_limit(&self) -> u64 {
+        self.kv_capacity().saturating_sub(self.total_slot_bytes())
     }
 
     fn total_slot_bytes(&self) -> u64 {

@@ -1,15 +1,17 @@
 //! Encodes a request's images just before the step that needs them, in memory from the ledger. One that
-//! lies in the cached part of a prompt is never even decoded.
+//! lies in the cached part of a prompt, or whose rows are cached, is never even decoded.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use siskin_engine::{Error, ImageRows, Reservation, Shortage, image_runs, splits_image};
 use siskin_image::Image;
+use siskin_pager::Pages;
 
 use super::{Ending, Scheduler, Task};
 use crate::ImageEncoder;
-use crate::vision::{EncodedImage, Encoding};
+use crate::prefix_cache::ImageKey;
+use crate::vision::Encoding;
 
 /// How long an image waits for memory that other work has, and how often it looks.
 const MEMORY_WAIT: Duration = Duration::from_secs(30);
@@ -20,8 +22,8 @@ const MEMORY_POLL: Duration = Duration::from_millis(5);
 pub struct Images {
     /// In the prompt's order, each with its tiles' tokens.
     all: Vec<(Image, Vec<Range<usize>>)>,
-    /// Those that a step has yet to take.
-    encoded: Vec<(Image, EncodedImage, Reservation)>,
+    /// The rows that a step has yet to take.
+    encoded: Vec<(Image, Pages, Reservation)>,
     /// Whether the next step is to end before an image for which there was no memory.
     is_postponed: bool,
     waiting_since: Option<Instant>,
@@ -32,6 +34,8 @@ pub struct Current {
     /// Its request's.
     arrival: u64,
     image: Image,
+    /// If so, its memory is only that of its rows.
+    is_cached: bool,
     /// From when the memory has been granted.
     encoding: Option<Encoding>,
     memory: Reservation,
@@ -49,7 +53,7 @@ impl Images {
     }
 
     fn rows_of(&self, image: &Image) -> Option<&[f32]> {
-        self.encoded.iter().find(|it| it.0 == *image).map(|it| it.1.rows())
+        self.encoded.iter().find(|it| it.0 == *image).map(|it| bytemuck::cast_slice(&it.1))
     }
 
     /// The first that has tokens among these positions and no rows yet, with its tokens.
@@ -89,6 +93,10 @@ fn extent(runs: &[Range<usize>]) -> Range<usize> {
     runs[0].start..runs[runs.len() - 1].end
 }
 
+fn key(prompt: &[u32], extent: Range<usize>) -> ImageKey<'_> {
+    ImageKey { tokens: &prompt[extent], conversation_len: prompt.len() }
+}
+
 impl<T: Task> Scheduler<T> {
     pub fn set_image_encoder(&mut self, encoder: ImageEncoder) {
         self.image_encoder = Some(encoder);
@@ -126,7 +134,12 @@ impl<T: Task> Scheduler<T> {
         };
         let index = *waiting.iter().find(is_current).unwrap_or(&waiting[0]);
         let ending = match self.reserve_for_image(index) {
-            Ok(true) => self.advance_image(index).err().map(|error| Ending::Failed(error.into())),
+            Ok(true) => {
+                let is_cached = self.current_image.as_ref().is_some_and(|it| it.is_cached);
+                let outcome =
+                    if is_cached { self.restore_image(index) } else { self.advance_image(index) };
+                outcome.err().map(|error| Ending::Failed(error.into()))
+            }
             Ok(false) => None,
             Err(shortage) => self.wait_for_memory(index, shortage),
         };
@@ -146,13 +159,19 @@ impl<T: Task> Scheduler<T> {
     /// Tells whether the memory may be used now.
     fn reserve_for_image(&mut self, index: usize) -> Result<bool, Shortage> {
         let (arrival, image) = (self.request(index).arrival, self.awaited_image(index));
-        let image = image.expect("it waits for one").0.clone();
+        let (image, tokens) = image.expect("it waits for one");
+        let image = image.clone();
         self.current_image.take_if(|it| it.arrival != arrival || it.image != image);
         if self.current_image.is_none() {
-            let mut memory = self.ledger().reservation();
-            memory.reserve(self.image_encoder.as_ref().expect("there is one").bytes(&image)[1])?;
+            let key = key(&self.request(index).tokens, tokens);
+            let is_cached = self.cache.as_ref().is_some_and(|cache| cache.has_image(key));
+            let encoder = self.image_encoder.as_ref().expect("there is one");
+            let bytes =
+                if is_cached { encoder.rows_bytes(&image) } else { encoder.peak_bytes(&image) };
+            let (mut memory, since) = (self.ledger().reservation(), Instant::now());
+            memory.reserve(bytes)?;
             self.current_image =
-                Some(Current { arrival, image, encoding: None, memory, since: Instant::now() });
+                Some(Current { arrival, image, is_cached, encoding: None, memory, since });
             self.request_mut(index).images.waiting_since = None;
             self.rebalance_idle();
         }
@@ -181,6 +200,25 @@ impl<T: Task> Scheduler<T> {
         None
     }
 
+    /// If the cache has lost the rows meanwhile, the next turn begins to encode them.
+    fn restore_image(&mut self, index: usize) -> Result<(), Error> {
+        let tokens = self.awaited_image(index).expect("it waits for one").1;
+        let Current { image, memory, .. } = self.current_image.take().expect("it has its memory");
+        let request = self.slots[index].request.as_mut().expect("the slot is taken");
+        let (key, mut rows) = (key(&request.tokens, tokens), Pages::new(memory.bytes() as usize)?);
+        if self.cache.as_mut().is_some_and(|cache| cache.restore_image(key, &mut rows)) {
+            request.images.encoded.push((image, rows, memory));
+        }
+        Ok(())
+    }
+
+    fn save_image(&mut self, index: usize, tokens: Range<usize>, rows: &[u8]) -> Result<(), Error> {
+        let (limit, slot) = (self.cache_limit(), &self.slots[index]);
+        let Some(cache) = self.cache.as_mut().filter(|_| !slot.to_erase) else { return Ok(()) };
+        let key = key(&slot.request.as_ref().expect("the slot is taken").tokens, tokens);
+        cache.save_image(&mut *self.runner, key, rows, limit)
+    }
+
     fn advance_image(&mut self, index: usize) -> Result<(), Error> {
         let tokens = self.awaited_image(index).expect("it waits for one").1;
         let encoder = self.image_encoder.as_mut().expect("there is one");
@@ -189,7 +227,7 @@ impl<T: Task> Scheduler<T> {
             Some(encoding) => encoding,
             None => current.encoding.insert(encoder.begin(&current.image)?),
         };
-        let (share, bytes) = (encoder.advance(encoding)?, encoder.bytes(&current.image)[0]);
+        let share = encoder.advance(encoding)?;
         // Encoding counts as half of the work on an image's tokens.
         let images = &self.request(index).images;
         let earlier = images.all.iter().filter(|it| images.rows_of(&it.0).is_some());
@@ -200,11 +238,12 @@ impl<T: Task> Scheduler<T> {
         if let Some(Current { image, encoding, mut memory, since, .. }) =
             self.current_image.take_if(|_| share >= 1.0)
         {
-            let encoded = encoding.expect("it has begun").finish();
-            memory.shrink_to(bytes);
+            let rows = encoding.expect("it has begun").finish();
+            memory.shrink_to(rows.len() as u64);
             let (count, seconds) = (tokens.len(), since.elapsed().as_secs_f64());
             tracing::info!("An image of {count} tokens took {seconds:.3} s to encode");
-            self.request_mut(index).images.encoded.push((image, encoded, memory));
+            self.save_image(index, tokens, &rows)?;
+            self.request_mut(index).images.encoded.push((image, rows, memory));
         }
         Ok(())
     }

@@ -98,6 +98,48 @@ fn every_protocol_shows_the_model_the_same_image() {
 }
 
 #[test]
+fn an_image_is_encoded_once_wherever_it_stands_until_the_cache_is_cleared_or_damaged() {
+    let siskin = Siskin::new();
+    // Each prompt parts from the others before the image, and is long enough for the disk.
+    let ask = |server: &Serving, word: &str, grey| {
+        let mut body = showing(&gif(grey));
+        let system = json!({ "role": "system", "content": format!("{word} ").repeat(40) });
+        body["messages"].as_array_mut().unwrap().insert(0, system);
+        first_logprob(&server.client.ask(CHAT, &body))
+    };
+    let start = |cache| Serving::start(&siskin, &fixture(SEEING), &["--vision", cache]);
+    let encoded = |server: Serving| server.stop().matches("to encode").count();
+    let words = ["north", "south", "east", "west"];
+
+    let server = start("--prompt-cache=off");
+    let cold = words.map(|word| ask(&server, word, 1));
+    assert_eq!(encoded(server), 4);
+
+    let server = start("--prompt-cache=disk");
+    assert!(ask(&server, words[0], 1) == cold[0] && ask(&server, words[1], 1) == cold[1]);
+    assert_ne!(ask(&server, words[1], 200), cold[1]);
+    assert_eq!(encoded(server), 2);
+
+    let server = start("--prompt-cache=disk");
+    assert_eq!(ask(&server, words[2], 1), cold[2]);
+    assert_eq!(encoded(server), 0);
+
+    for file in fs::read_dir(siskin.home.path().join("prompts")).unwrap() {
+        let path = file.unwrap().path();
+        if path.extension().is_some_and(|it| it == "kv") {
+            let mut bytes = fs::read(&path).unwrap();
+            *bytes.iter_mut().nth_back(20).unwrap() ^= 1;
+            fs::write(path, bytes).unwrap();
+        }
+    }
+    let server = start("--prompt-cache=disk");
+    assert_eq!(ask(&server, words[3], 1), cold[3]);
+    siskin.succeeds(&["clear-cache"]);
+    assert_eq!(ask(&server, words[0], 1), cold[0]);
+    assert_eq!(encoded(server), 2);
+}
+
+#[test]
 fn only_a_sound_inline_image_is_taken() {
     let siskin = Siskin::new();
     let server = Serving::start(&siskin, &fixture(SEEING), &[]);
