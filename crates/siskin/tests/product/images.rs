@@ -13,6 +13,7 @@ use siskin::{
     Model, Prompt, Sight,
 };
 
+use crate::drafters::with_drafter;
 use crate::real::installed;
 use crate::support::{
     Reference, Siskin, copy_of, edit_json, fixture, gpus, load, read_json, temporary, text,
@@ -208,6 +209,19 @@ fn an_answer_about_images_has_the_same_bits_in_any_budget_and_from_the_cache() {
 fn an_answer_about_images_has_the_same_bits_on_the_gpu() {
     for device in gpus() {
         FAMILIES[..2].iter().for_each(|family| check_same_bits(family, device));
+    }
+}
+
+/// Until drafts have been measured they are taken to pay, so the first step has some.
+#[test]
+fn a_drafter_changes_no_answer_about_images() {
+    let (folder, chat) =
+        (with_drafter("vision/qwen35/hf", "qwen35"), cases("qwen35")[2].messages());
+    let mut drafting = Model::load(folder.path(), &options(Device::Cpu)).unwrap();
+    let mut plain = open("qwen35", &options(Device::Cpu));
+    assert_eq!([drafting.plan().drafter, plain.plan().drafter], [Some(true), None]);
+    for messages in [&chat[..1], &chat] {
+        assert!(bits(&ask(&mut drafting, messages, 40)) == bits(&ask(&mut plain, messages, 40)));
     }
 }
 
