@@ -98,6 +98,7 @@ fn every_protocol_shows_the_model_the_same_image() {
 }
 
 #[test]
+#[cfg(unix)]
 fn an_image_is_encoded_once_wherever_it_stands_until_the_cache_is_cleared_or_damaged() {
     let siskin = Siskin::new();
     // Each prompt parts from the others before the image, and is long enough for the disk.
