@@ -49,6 +49,12 @@ pub struct Operand {
     columns: usize,
 }
 
+/// Of a row's records, in both orders.
+#[inline(always)]
+fn row_bytes(columns: usize) -> usize {
+    columns / BLOCK * 2 * size_of::<Q8Block>()
+}
+
 impl Operand {
     pub fn bytes(values: usize) -> usize {
         4 * values + Self::record_bytes(values)
@@ -73,7 +79,7 @@ impl Operand {
         (self.rows, self.columns) = (rows, columns);
         let values = self.values[..rows * columns].chunks_exact_mut(columns);
         // Rows shorter than a block have no record, and no quantized weights to meet.
-        let records = self.records.chunks_mut((columns / BLOCK * 2 * size_of::<Q8Block>()).max(1));
+        let records = self.records.chunks_mut(row_bytes(columns).max(1));
         machine.threads.each(values.zip(records).enumerate(), |(row, (values, records))| {
             write(row, values);
             if machine.orders.contains(&true) {
@@ -140,7 +146,7 @@ impl Operand {
 
     #[inline(always)]
     pub fn q16(&self, row: u32) -> Q16Row<'_> {
-        let bytes = self.columns / BLOCK * 2 * size_of::<Q8Block>();
+        let bytes = row_bytes(self.columns);
         Q16Row::of(&self.records[row as usize * bytes..][..bytes], self.columns)
     }
 

@@ -23,29 +23,46 @@ thread_local! {
     static TILE: RefCell<Vec<Vector>> = const { RefCell::new(Vec::new()) };
 }
 
-/// `FLOAT` is a [`Float`] as a number.
-pub struct FloatGemm<'a, const FLOAT: usize>(pub &'a Task<'a>);
+/// How a tile holds its weights, and meets the inputs.
+pub(super) trait TileFormat {
+    /// The vectors of a panel.
+    fn vectors(columns: usize) -> usize;
 
-impl<const FLOAT: usize> Kernel for FloatGemm<'_, FLOAT> {
+    /// Fills the tile with the rows from `first` on.
+    unsafe fn fill<S: Simd>(simd: S, task: &Task, first: usize, tile: *mut f32);
+
+    /// Takes the inputs from `first` on through the tile of the rows from `row` on. Returns `INPUTS`.
+    unsafe fn multiply<S: Simd, const INPUTS: usize>(
+        simd: S,
+        task: &Task,
+        row: usize,
+        tile: *mut f32,
+        first: usize,
+    ) -> usize;
+}
+
+pub(super) struct FloatGemm<'a, T>(pub &'a Task<'a>, pub T);
+
+impl<T: TileFormat> Kernel for FloatGemm<'_, T> {
     type Output = ();
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         let (task, mut memory) = (self.0, TILE.take());
         assert!(task.columns().is_multiple_of(S::LANES));
-        memory.resize(memory.len().max(task.columns() * PANELS), Vector::ZERO);
+        memory.resize(memory.len().max(T::vectors(task.columns()) * PANELS), Vector::ZERO);
         let tile = memory.as_mut_ptr().cast::<f32>();
         for row in task.rows.clone().step_by(PANELS * S::LANES) {
-            // SAFETY: the tile has a vector for each column and panel.
+            // SAFETY: the tile has its format's vectors for each panel.
             unsafe {
-                widen::<S, FLOAT>(simd, task, row, 0..task.columns(), tile);
+                T::fill(simd, task, row, tile);
                 let mut input = 0;
                 while input < task.inputs.len() {
                     input += match task.inputs.len() - input {
-                        12.. if S::ROOMY => self.multiply::<S, 12>(simd, row, tile, input),
-                        6.. => self.multiply::<S, 6>(simd, row, tile, input),
-                        4.. => self.multiply::<S, 4>(simd, row, tile, input),
-                        _ => self.multiply::<S, 1>(simd, row, tile, input),
+                        12.. if S::ROOMY => T::multiply::<S, 12>(simd, task, row, tile, input),
+                        6.. => T::multiply::<S, 6>(simd, task, row, tile, input),
+                        4.. => T::multiply::<S, 4>(simd, task, row, tile, input),
+                        _ => T::multiply::<S, 1>(simd, task, row, tile, input),
                     };
                 }
             }
@@ -54,17 +71,29 @@ impl<const FLOAT: usize> Kernel for FloatGemm<'_, FLOAT> {
     }
 }
 
-impl<const FLOAT: usize> FloatGemm<'_, FLOAT> {
+/// `FLOAT` is the weights' [`Float`] as a number.
+pub(super) struct F32Tile<const FLOAT: usize>;
+
+impl<const FLOAT: usize> TileFormat for F32Tile<FLOAT> {
+    fn vectors(columns: usize) -> usize {
+        columns
+    }
+
+    #[inline(always)]
+    unsafe fn fill<S: Simd>(simd: S, task: &Task, first: usize, tile: *mut f32) {
+        // SAFETY: the caller's tile has every column.
+        unsafe { widen::<S, FLOAT>(simd, task, first, 0..task.columns(), tile) }
+    }
+
     /// Each result is summed from the first column to the last, whichever inputs are beside it.
     #[inline(always)]
     unsafe fn multiply<S: Simd, const INPUTS: usize>(
-        &self,
         simd: S,
+        task: &Task,
         row: usize,
-        tile: *const f32,
+        tile: *mut f32,
         first: usize,
     ) -> usize {
-        let task = self.0;
         let mut inputs = [std::ptr::null::<f32>(); INPUTS];
         for at in 0..INPUTS {
             inputs[at] = task.operand.values(task.inputs[first + at]).as_ptr();

@@ -6,10 +6,10 @@ use siskin_pager::HostSlot;
 
 use super::decoders::{self, Affine, Decoder};
 use super::float::{FloatMatmul, Fp8Matmul, TransposedMatmul};
-use super::float_gemm::FloatGemm;
+use super::float_gemm::{F32Tile, FloatGemm};
 use super::gemm::gemm;
 use super::gemv::Gemv;
-use super::q16_gemm::Q16Gemm;
+use super::q16_gemm::Q16Tile;
 use super::task::{Task, Weights};
 use crate::machine::{FloatKernel, Machine};
 use crate::operand::{Operand, Order};
@@ -44,11 +44,11 @@ impl Task<'_> {
         let is_encoder = float_kernel != FloatKernel::Rows;
         let is_q16 = float_kernel.quantizes(self.columns());
         match self.weights.matrix.format {
-            Format::Float(Float::F16) if is_q16 => whole.run(Q16Gemm::<F16>(self)),
-            Format::Float(Float::BF16) if is_q16 => whole.run(Q16Gemm::<BF16>(self)),
-            Format::Float(Float::F32) if is_encoder => whole.run(FloatGemm::<F32>(self)),
-            Format::Float(Float::F16) if is_encoder => whole.run(FloatGemm::<F16>(self)),
-            Format::Float(Float::BF16) if is_encoder => whole.run(FloatGemm::<BF16>(self)),
+            Format::Float(Float::F16) if is_q16 => whole.run(FloatGemm(self, Q16Tile::<F16>)),
+            Format::Float(Float::BF16) if is_q16 => whole.run(FloatGemm(self, Q16Tile::<BF16>)),
+            Format::Float(Float::F32) if is_encoder => whole.run(FloatGemm(self, F32Tile::<F32>)),
+            Format::Float(Float::F16) if is_encoder => whole.run(FloatGemm(self, F32Tile::<F16>)),
+            Format::Float(Float::BF16) if is_encoder => whole.run(FloatGemm(self, F32Tile::<BF16>)),
             Format::Float(Float::F32) => whole.run(FloatMatmul::<F32>(self)),
             Format::Float(Float::F16) => whole.run(FloatMatmul::<F16>(self)),
             Format::Float(Float::BF16) => whole.run(FloatMatmul::<BF16>(self)),

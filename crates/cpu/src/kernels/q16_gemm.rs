@@ -1,70 +1,33 @@
 //! A tower's matmul with weights of 16 bits. Both sides are [quantized](super::q16), since x86
 //! multiplies such integers twice as fast as floats. A tile of weights has a row in each lane.
 
-use std::cell::RefCell;
-
 use siskin_model::Float;
 
-use super::float_gemm::{Vector, widen};
+use super::float_gemm::{TileFormat, Vector, widen};
 use super::q16::{self, BLOCK};
 use super::rowwise::ROUNDER;
 use super::task::Task;
-use crate::simd::{Kernel, PANELS, Simd};
+use crate::simd::{PANELS, Simd};
 
 /// The vectors of each block and panel: those with two codes a lane, and then the scales.
 const RECORD: usize = BLOCK / 2 + 1;
 
-thread_local! {
-    static TILE: RefCell<Vec<Vector>> = const { RefCell::new(Vec::new()) };
+#[inline(always)]
+fn vector<S: Simd>(tile: *mut f32, block: usize, index: usize, panel: usize) -> *mut u8 {
+    tile.wrapping_add(((block * RECORD + index) * PANELS + panel) * S::LANES).cast()
 }
 
-/// `FLOAT` is a [`Float`] as a number.
-pub struct Q16Gemm<'a, const FLOAT: usize>(pub &'a Task<'a>);
+/// `FLOAT` is the weights' [`Float`] as a number.
+pub(super) struct Q16Tile<const FLOAT: usize>;
 
-impl<const FLOAT: usize> Kernel for Q16Gemm<'_, FLOAT> {
-    type Output = ();
-
-    #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        let (task, mut memory) = (self.0, TILE.take());
-        assert!(task.columns().is_multiple_of(S::LANES));
-        let vectors = task.columns().div_ceil(BLOCK) * RECORD * PANELS;
-        memory.resize(memory.len().max(vectors), Vector::ZERO);
-        let tile = Tile(memory.as_mut_ptr().cast());
-        for row in task.rows.clone().step_by(PANELS * S::LANES) {
-            // SAFETY: the tile has a record for each block and panel.
-            unsafe {
-                self.quantize(simd, row, tile);
-                let mut input = 0;
-                while input < task.inputs.len() {
-                    input += match task.inputs.len() - input {
-                        12.. if S::ROOMY => self.multiply::<S, 12>(simd, row, tile, input),
-                        6.. => self.multiply::<S, 6>(simd, row, tile, input),
-                        4.. => self.multiply::<S, 4>(simd, row, tile, input),
-                        _ => self.multiply::<S, 1>(simd, row, tile, input),
-                    };
-                }
-            }
-        }
-        TILE.set(memory);
+impl<const FLOAT: usize> TileFormat for Q16Tile<FLOAT> {
+    fn vectors(columns: usize) -> usize {
+        columns.div_ceil(BLOCK) * RECORD
     }
-}
 
-#[derive(Clone, Copy)]
-struct Tile(*mut u8);
-
-impl Tile {
     #[inline(always)]
-    fn vector<S: Simd>(self, block: usize, index: usize, panel: usize) -> *mut u8 {
-        self.0.wrapping_add(((block * RECORD + index) * PANELS + panel) * 4 * S::LANES)
-    }
-}
-
-impl<const FLOAT: usize> Q16Gemm<'_, FLOAT> {
-    /// Fills the tile with the rows from `first` on.
-    #[inline(always)]
-    unsafe fn quantize<S: Simd>(&self, simd: S, first: usize, tile: Tile) {
-        let (task, mut widened) = (self.0, [Vector::ZERO; BLOCK * PANELS]);
+    unsafe fn fill<S: Simd>(simd: S, task: &Task, first: usize, tile: *mut f32) {
+        let mut widened = [Vector::ZERO; BLOCK * PANELS];
         let widened = widened.as_mut_ptr().cast::<f32>();
         for (block, start) in (0..task.columns()).step_by(BLOCK).enumerate() {
             let columns = start..task.columns().min(start + BLOCK);
@@ -82,7 +45,7 @@ impl<const FLOAT: usize> Q16Gemm<'_, FLOAT> {
                     }
                     let ([a, b, c, d], mut lanes) = (squares, Vector::ZERO.0);
                     simd.store(lanes.as_mut_ptr(), simd.add(simd.add(a, b), simd.add(c, d)));
-                    let scales = tile.vector::<S>(block, RECORD - 1, panel).cast::<f32>();
+                    let scales = vector::<S>(tile, block, RECORD - 1, panel).cast::<f32>();
                     for lane in 0..S::LANES {
                         *scales.add(lane) = q16::scale(lanes[lane]);
                         lanes[lane] = (*scales.add(lane)).recip();
@@ -98,7 +61,7 @@ impl<const FLOAT: usize> Q16Gemm<'_, FLOAT> {
                         }
                         let low = simd.and(codes[0], simd.splat_word(0xffff));
                         let both = simd.or(low, simd.shift_up(codes[1], 16));
-                        simd.store_bytes(tile.vector::<S>(block, pair, panel), both);
+                        simd.store_bytes(vector::<S>(tile, block, pair, panel), both);
                     }
                 }
             }
@@ -108,13 +71,12 @@ impl<const FLOAT: usize> Q16Gemm<'_, FLOAT> {
     /// Each result is summed from the first block to the last, whichever inputs are beside it.
     #[inline(always)]
     unsafe fn multiply<S: Simd, const INPUTS: usize>(
-        &self,
         simd: S,
+        task: &Task,
         row: usize,
-        tile: Tile,
+        tile: *mut f32,
         first: usize,
     ) -> usize {
-        let task = self.0;
         let (mut codes, mut scales) = ([std::ptr::null(); INPUTS], [&[][..]; INPUTS]);
         for at in 0..INPUTS {
             let input = task.operand.q16(task.inputs[first + at]);
@@ -128,7 +90,7 @@ impl<const FLOAT: usize> Q16Gemm<'_, FLOAT> {
                 for pair in 0..BLOCK.min(task.columns() - start) / 2 {
                     let mut weights = [simd.zero(); PANELS];
                     for panel in 0..PANELS {
-                        weights[panel] = simd.load_bytes(tile.vector::<S>(block, pair, panel));
+                        weights[panel] = simd.load_bytes(vector::<S>(tile, block, pair, panel));
                     }
                     for at in 0..INPUTS {
                         let values = simd.splat_bytes(codes[at].add(start + 2 * pair).cast());
@@ -142,7 +104,7 @@ impl<const FLOAT: usize> Q16Gemm<'_, FLOAT> {
                     let input_scale = simd.splat(*scales[at].get_unchecked(block));
                     for panel in 0..PANELS {
                         let scale =
-                            simd.load(Float::F32, tile.vector::<S>(block, RECORD - 1, panel));
+                            simd.load(Float::F32, vector::<S>(tile, block, RECORD - 1, panel));
                         let dot = simd.mul(simd.to_floats(dots[at][panel]), scale);
                         totals[at][panel] = simd.mul_add(dot, input_scale, totals[at][panel]);
                     }
