@@ -81,12 +81,9 @@ impl Tiers {
         let positions = key.positions();
         let caches = self.groups[key.group].caches.clone();
         let sizes = self.groups[key.group].sizes(key.positions());
-        let bytes = sizes.iter().sum();
-        let mut block =
-            KvBlock { key, data: BlockData::File(PathBuf::new()), bytes: bytes as u64, last_used };
-        if self.evict_for(CacheTier::Memory, memory_limit, &block) {
-            runner.reserve_for_prefix_cache(self.stats.memory_bytes + block.bytes)?;
-            let mut pages = Pages::new(bytes)?;
+        let bytes = sizes.iter().sum::<usize>() as u64;
+        let mut block = KvBlock { key, data: BlockData::File(PathBuf::new()), bytes, last_used };
+        if let Some(mut pages) = self.allocate(runner, memory_limit, &block)? {
             let mut free = &mut pages[..];
             for (&(cache, _), &size) in caches.iter().zip(&sizes) {
                 let record = free.split_off_mut(..size).expect("the sizes add up");
@@ -109,7 +106,7 @@ impl Tiers {
         outcome
     }
 
-    /// The same for a block of one record.
+    /// The same for a block of one record, which goes to the disk without a buffer.
     pub fn add_whole(
         &mut self,
         runner: &mut dyn Runner,
@@ -119,9 +116,7 @@ impl Tiers {
     ) -> Result<()> {
         let (bytes, last_used) = (record.len() as u64, SystemTime::now());
         let mut block = KvBlock { key, data: BlockData::File(PathBuf::new()), bytes, last_used };
-        if self.evict_for(CacheTier::Memory, memory_limit, &block) {
-            runner.reserve_for_prefix_cache(self.stats.memory_bytes + bytes)?;
-            let mut pages = Pages::new(record.len())?;
+        if let Some(mut pages) = self.allocate(runner, memory_limit, &block)? {
             pages.copy_from_slice(record);
             block.data = BlockData::Memory(pages);
             self.insert(block);
@@ -129,6 +124,20 @@ impl Tiers {
             self.write(block, |file| file.write(record));
         }
         Ok(())
+    }
+
+    /// The memory for a new block, unless it would displace blocks of a higher priority.
+    fn allocate(
+        &mut self,
+        runner: &mut dyn Runner,
+        limit: u64,
+        block: &KvBlock,
+    ) -> Result<Option<Pages>> {
+        if !self.evict_for(CacheTier::Memory, limit, block) {
+            return Ok(None);
+        }
+        runner.reserve_for_prefix_cache(self.stats.memory_bytes + block.bytes)?;
+        Ok(Some(Pages::new(block.bytes as usize)?))
     }
 
     /// The block of a tier that would be evicted first.
