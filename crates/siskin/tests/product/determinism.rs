@@ -401,12 +401,8 @@ fn granite_gives_the_same_bits() {
 #[ignore = "too slow without a real card"]
 fn tiny_models_give_the_same_bits_on_a_real_card_in_every_setup() {
     std::thread::scope(|scope| {
-        for families in FAMILIES.chunks(4) {
-            scope.spawn(move || {
-                for family in families {
-                    gpus().for_each(|open| check_family(family, open));
-                }
-            });
+        for family in FAMILIES {
+            scope.spawn(move || gpus().for_each(|open| check_family(family, open)));
         }
     });
 }
