@@ -7,10 +7,11 @@ use parking_lot::Mutex;
 use pollster::block_on;
 use siskin_gpu::{
     Adapter, Address, Bindings, Buffer, Device, Fence, HostPages, Kind, Memory, Properties, Region,
-    Shape, Submission, params,
+    Shape, Submission,
 };
 use wgpu::{BindGroup, BindGroupLayout, BufferUsages, CommandEncoder};
 
+use crate::layouts::Layouts;
 use crate::queue::{Queue, Transfer};
 use crate::tuning::{Tuning, matrix_side};
 use crate::{Level, Portable, kernels, native, probe};
@@ -24,7 +25,8 @@ const MAX_BUFFER_BYTES: u64 = 2 << 30;
 struct Cache {
     pipelines: HashMap<(&'static str, Shape, u32), wgpu::ComputePipeline>,
     common: HashMap<Bindings, BindGroup>,
-    data: HashMap<Buffer, BindGroup>,
+    /// By whether they may be written.
+    data: HashMap<(Buffer, bool), BindGroup>,
 }
 
 pub struct Wgpu {
@@ -32,9 +34,7 @@ pub struct Wgpu {
     tuning: Tuning,
     raw: wgpu::Device,
     queue: Queue,
-    /// For the scratch, vectors and tables; and for one buffer of weights or of KV.
-    layouts: [BindGroupLayout; 2],
-    pipeline_layout: wgpu::PipelineLayout,
+    layouts: Layouts,
     cache: Mutex<Cache>,
     /// The first is bound for kernels that read neither weights nor KV.
     buffers: Mutex<Vec<wgpu::Buffer>>,
@@ -60,7 +60,7 @@ impl Wgpu {
             ..Default::default()
         };
         let (raw, queue) = native::open(&adapter.raw, &descriptor)?;
-        let queue = Queue::new(raw.clone(), queue);
+        let queue = Queue::new(raw.clone(), queue, adapter.kind());
         let tuning = if adapter.level == Level::Plain {
             Tuning::PLAIN
         } else {
@@ -68,7 +68,6 @@ impl Wgpu {
             let lanes = probe::subgroup_size(&raw, &queue, side);
             Tuning::new(info.backend, info.subgroup_min_size, lanes, side)
         };
-        let layouts = [storage_layout(&raw, &[false, true, true]), storage_layout(&raw, &[false])];
         let mut device = Self {
             properties: Properties {
                 description: format!("{} ({:?})", info.name, info.backend),
@@ -87,14 +86,9 @@ impl Wgpu {
                 stops_at_failure: false,
             },
             tuning,
-            pipeline_layout: raw.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                label: None,
-                bind_group_layouts: &layouts.each_ref().map(Some),
-                immediate_size: params::MAX_BYTES as u32,
-            }),
+            layouts: Layouts::new(&raw),
             raw,
             queue,
-            layouts,
             cache: Mutex::default(),
             buffers: Mutex::default(),
             shares: true,
@@ -138,7 +132,7 @@ impl Wgpu {
         self.buffers.lock()[buffer.0].clone()
     }
 
-    fn bind(&self, group: usize, buffers: &[Buffer]) -> BindGroup {
+    fn bind(&self, layout: &BindGroupLayout, buffers: &[Buffer]) -> BindGroup {
         let all = self.buffers.lock();
         let entries = (0..).zip(buffers).map(|(binding, buffer)| wgpu::BindGroupEntry {
             binding,
@@ -146,7 +140,7 @@ impl Wgpu {
         });
         self.raw.create_bind_group(&wgpu::BindGroupDescriptor {
             label: None,
-            layout: &self.layouts[group],
+            layout,
             entries: &Vec::from_iter(entries),
         })
     }
@@ -156,24 +150,22 @@ impl Wgpu {
         let Cache { pipelines, common, data } = &mut *self.cache.lock();
         let mut pass = encoder.begin_compute_pass(&Default::default());
         let Bindings { scratch, vectors, tables } = submission.bindings;
-        let common = common
-            .entry(submission.bindings)
-            .or_insert_with(|| self.bind(0, &[scratch, vectors, tables]));
+        let common = common.entry(submission.bindings).or_insert_with(|| {
+            self.bind(&self.layouts.common, &[scratch, vectors, tables, scratch, vectors])
+        });
         pass.set_bind_group(0, &*common, &[]);
         for dispatch in submission.dispatches {
             let (kernel, buffer) = (&dispatch.kernel, dispatch.data.unwrap_or(Buffer(0)));
-            let compile =
-                || kernels::compile(kernel, self.tuning, &self.raw, &self.pipeline_layout);
+            let writes = kernels::writes_data(kernel);
+            let layout = if writes { &self.layouts.writing } else { &self.layouts.reading };
+            let compile = || kernels::compile(kernel, self.tuning, &self.raw, &layout.pipeline);
             pass.set_pipeline(
                 pipelines
                     .entry((kernel.name(), kernel.shape(), kernels::rows(kernel)))
                     .or_insert_with(compile),
             );
-            pass.set_bind_group(
-                1,
-                &*data.entry(buffer).or_insert_with(|| self.bind(1, &[buffer])),
-                &[],
-            );
+            let bind = || self.bind(&layout.data, &vec![buffer; layout.bindings]);
+            pass.set_bind_group(1, &*data.entry((buffer, writes)).or_insert_with(bind), &[]);
             pass.set_immediates(0, &kernel.params());
             let [x, y, z] = kernels::workgroups(dispatch, self.tuning);
             pass.dispatch_workgroups(x, y, z);
@@ -258,21 +250,4 @@ impl Drop for Wgpu {
 fn descriptor(bytes: usize, usage: BufferUsages) -> wgpu::BufferDescriptor<'static> {
     let usage = usage | BufferUsages::STORAGE | BufferUsages::COPY_SRC;
     wgpu::BufferDescriptor { label: None, size: bytes as u64, usage, mapped_at_creation: false }
-}
-
-fn storage_layout(device: &wgpu::Device, read_only: &[bool]) -> BindGroupLayout {
-    let entries = (0..).zip(read_only).map(|(binding, &read_only)| wgpu::BindGroupLayoutEntry {
-        binding,
-        visibility: wgpu::ShaderStages::COMPUTE,
-        ty: wgpu::BindingType::Buffer {
-            ty: wgpu::BufferBindingType::Storage { read_only },
-            has_dynamic_offset: false,
-            min_binding_size: None,
-        },
-        count: None,
-    });
-    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-        label: None,
-        entries: &Vec::from_iter(entries),
-    })
 }

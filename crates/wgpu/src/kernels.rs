@@ -1,9 +1,15 @@
 //! The shaders, and the constants that specialise them.
 
+use siskin_gpu::params::MatmulParams;
 use siskin_gpu::{Dispatch, Kernel};
 use siskin_model::{Delta, DeltaHeads, Format, Grid, Heads, IQ4_VALUES, MXFP4_VALUES};
 
 use crate::tuning::{Matrices, Tuning};
+use crate::unroll::unroll;
+
+/// A row of at most so many columns would leave much of a whole team idle, and gets a small one.
+const SHORT_ROW: u32 = 1024;
+const SMALL_TEAM: u32 = 8;
 
 macro_rules! shaders {
     ($($name:literal),*) => {
@@ -48,16 +54,16 @@ pub fn workgroups(
     tuning: Tuning,
 ) -> [u32; 3] {
     let [wide, high] = match kernel {
-        Kernel::Gemv(..) => [tuning.threads / team(tuning) * 2, 1],
+        Kernel::Gemv(format, params) => [gemv_rows(format, params, tuning), 1],
         Kernel::Attention(..) => [1, rows(&kernel)],
         Kernel::Gemm(format, _) => match matrices(format, tuning) {
             Some(Matrices { side, .. }) => [8 * side, 4 * side],
             None => [64, 32],
         },
         Kernel::Conv(..) | Kernel::DeltaRule(..) => [64, 1],
+        Kernel::Summarize(_) => [32, 1],
         Kernel::WeightedSum(_)
         | Kernel::Softcap(_)
-        | Kernel::Summarize(_)
         | Kernel::Map(_)
         | Kernel::Rotate(_)
         | Kernel::Store(_)
@@ -79,19 +85,23 @@ pub fn rows(kernel: &Kernel) -> u32 {
     }
 }
 
-/// Writes out each loop that counts `variable` from zero to `bound`. NVIDIA's driver leaves them, and
-/// then keeps the arrays that they index in memory.
-fn unroll(source: &str, variable: &str, bound: &str, count: u32) -> String {
-    let head = format!("for (var {variable} = 0u; {variable} < {bound}; {variable}++) {{");
-    let Some((before, rest)) = source.split_once(&head) else { return source.into() };
-    let mut depth = 1;
-    let closes = |letter| {
-        depth += i32::from(letter == '{') - i32::from(letter == '}');
-        depth == 0
-    };
-    let (body, after) = rest.split_once(closes).expect("the loop ends");
-    let turns = (0..count).map(|turn| format!("{{ const {variable} = {turn}u;{body}}}\n"));
-    [before, &String::from_iter(turns), &unroll(after, variable, bound, count)].concat()
+/// Whether it writes to its own buffer, and not only to the scratch.
+pub fn writes_data(kernel: &Kernel) -> bool {
+    matches!(kernel, Kernel::Rope(..) | Kernel::Store(_) | Kernel::Conv(..) | Kernel::DeltaRule(..))
+}
+
+/// The rows that a team multiplies together, and the runs of each that a thread loads at once. A run of
+/// floats is short, and a router has few rows.
+fn gemv_shape(format: Format) -> [u32; 2] {
+    if format.block() == 1 { [1, 6] } else { [2, 1] }
+}
+
+/// A workgroup stages its input once, so it takes several rounds if that leaves enough workgroups to
+/// fill a large card.
+fn gemv_rows(format: Format, params: MatmulParams, tuning: Tuning) -> u32 {
+    let team = if params.operand.columns <= SHORT_ROW { SMALL_TEAM } else { team(tuning) };
+    let round = tuning.threads / team * gemv_shape(format)[0];
+    round * (params.all_rows / round / 256).clamp(1, 8)
 }
 
 /// The adjacent threads that can sum their terms cheaply.
@@ -109,27 +119,31 @@ fn source(kernel: &Kernel, tuning: Tuning) -> String {
     let (mut threads, mut team) = (tuning.threads, team(tuning));
     let (prelude, body) = match *kernel {
         Kernel::Embed(format, _) => (decoder(format), shaders!("jobs", "embed")),
-        Kernel::Gemv(format, _) => (decoder(format), shaders!("jobs", "operand", "gemv")),
+        Kernel::Gemv(format, _) => {
+            let [rows, turns] = gemv_shape(format);
+            let shape = format!(
+                "const ROWS = {rows}u; const TURNS = {turns}u;
+                const SHORT_ROW = {SHORT_ROW}u; const SMALL_TEAM = {SMALL_TEAM}u;\n"
+            );
+            (decoder(format) + &shape, shaders!("jobs", "operand", "gemv"))
+        }
         Kernel::Gemm(format, _) => match matrices(format, tuning) {
             None => (decoder(format), shaders!("jobs", "operand", "gemm")),
             Some(Matrices { side, lanes }) => {
                 (threads, team) = (8 * lanes, lanes);
                 enabled = "enable f16; enable wgpu_cooperative_matrix;\n";
-                let matrix = format!("coop_mat{side}x{side}");
-                let types = format!(
-                    "const SIDE = {side}u; alias Left = {matrix}<f16, A>;
-                    alias Right = {matrix}<f16, B>; alias Sums = {matrix}<f32, C>;\n"
-                );
-                (decoder(format) + &types, shaders!("jobs", "operand", "gemm_cooperative"))
+                (
+                    decoder(format) + &tiles(side, lanes),
+                    shaders!("jobs", "operand", "gemm_cooperative"),
+                )
             }
         },
         Kernel::Materialize(_) => (String::new(), shaders!("operand", "materialize")),
         Kernel::Rope(heads, _) => (shape(heads), shaders!("rows", "rope")),
         Kernel::Attention(heads, _) => {
-            let rows = rows(kernel);
-            let text = unroll(shaders!("rows", "attention"), "own", "ROWS", rows);
-            let text = unroll(&text, "vector", "VECTORS", rows * heads.group() as u32);
-            (format!("const ROWS = {rows}u;\n{}{text}", shape(heads)), "")
+            let (rows, vectors) = (rows(kernel), rows(kernel) * heads.group() as u32);
+            let counts = format!("const ROWS = {rows}u; const VECTORS = {vectors}u;\n");
+            (counts + &shape(heads), shaders!("rows", "attention"))
         }
         Kernel::Combine(heads, _) => (shape(heads), shaders!("rows", "combine")),
         Kernel::Conv(heads, _) => (delta_shape(heads), shaders!("delta/conv")),
@@ -153,29 +167,40 @@ fn source(kernel: &Kernel, tuning: Tuning) -> String {
         Kernel::Connect(_) => (String::new(), shaders!("graph/common", "graph/connect")),
     };
     let sums = tuning.subgroup.map_or(shaders!("sums/plain"), |_| shaders!("sums/subgroups"));
+    let data = if writes_data(kernel) { shaders!("data/write") } else { shaders!("data/read") };
     let common = shaders!("params", "common");
+    let sizes = format!("const THREADS = {threads}u; const TEAM = {team}u;\n");
+    unroll(&[enabled, &sizes, common, data, sums, &prelude, body].concat())
+}
+
+/// Defines cooperative matrices, and the tile that they are loaded from. A side of 8 is Metal's.
+fn tiles(side: u32, lanes: u32) -> String {
+    let (matrix, sides, share) = (format!("coop_mat{side}x{side}"), 32 / side, 4 * side / lanes);
+    let tile = if side == 8 { shaders!("tiles/plain") } else { shaders!("tiles/packed") };
     format!(
-        "{enabled}const THREADS = {threads}u; const TEAM = {team}u;\n{common}{sums}{prelude}{body}"
+        "const SIDE = {side}u; const SIDES = {sides}u; const SHARE = {share}u;
+        alias Left = {matrix}<f16, A>; alias Right = {matrix}<f16, B>; alias Sums = {matrix}<f32, C>;
+        {tile}"
     )
 }
 
-/// Defines `decode` for one format.
+/// Defines `octet_in_run` for one format.
 fn decoder(format: Format) -> String {
     let planar = |float: usize, bits: usize, group: usize| {
         format!("const FLOAT = {float}u; const BITS = {bits}u; const GROUP = {group}u;\n")
             + include_str!("shaders/formats/planar.wgsl")
     };
     let (function, definitions) = match format {
-        Format::Float(float) => ("floats", planar(float as usize, 8, 8)),
-        Format::Transposed(float) => ("transposed", planar(float as usize, 8, 8)),
+        Format::Float(float) => ("floats", planar(float as usize, 8, 32)),
+        Format::Transposed(float) => ("transposed", planar(float as usize, 8, 32)),
         Format::Affine { bits, group, scales } => ("affine", planar(scales as usize, bits, group)),
         Format::Mxfp4 => ("mxfp4", planar(0, 4, 32)),
-        Format::Fp8(scales) => ("fp8", planar(scales.number(), 8, 8)),
+        Format::Fp8(scales) => ("fp8", planar(scales.number(), 8, 32)),
         Format::Ggml(kind) => {
             let (values, bytes) = kind.block();
             let block = format!(
-                "const BLOCK_OCTETS = {values}u / 8; const BLOCK_BYTES = {bytes}u;
-                fn decode_block(block: u32, at: u32) -> mat2x4<f32> {{ return {kind:?}(block, at); }}\n"
+                "const BLOCK_RUNS = {values}u / 32; const BLOCK_BYTES = {bytes}u;
+                fn decode_block(block: u32, at: u32) -> Octet {{ return {kind:?}(block, at); }}\n"
             );
             let grid = kind.grid().map_or(String::new(), |Grid { start, levels }| {
                 let [low, high]: [u32; 2] = bytemuck::cast(levels);
@@ -185,13 +210,17 @@ fn decoder(format: Format) -> String {
             ("ggml", block + &grid + include_str!("shaders/formats/ggml.wgsl"))
         }
     };
+    let run = if format.block() == 1 { 1 } else { 4 };
     let [iq4, mxfp4] = [IQ4_VALUES, MXFP4_VALUES].map(|values| {
         let [a, b, c, d]: [u32; 4] = bytemuck::cast(values);
         format!("vec4({a}u, {b}u, {c}u, {d}u)")
     });
     format!(
         "{}{definitions}const IQ4_VALUES = {iq4}; const MXFP4_VALUES = {mxfp4};
-        fn decode(m: Matrix, row: u32, octet: u32) -> mat2x4<f32> {{ return {function}(m, row, octet); }}\n",
+        const RUN = {run}u;
+        fn octet_in_run(m: Matrix, row: u32, run: u32, part: u32) -> Octet {{
+            return {function}(m, row, run, part);
+        }}\n",
         include_str!("shaders/formats/common.wgsl"),
     )
 }

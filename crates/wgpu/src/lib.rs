@@ -3,6 +3,7 @@
 mod adapter;
 mod device;
 mod kernels;
+mod layouts;
 /// What wgpu has no words for: host memory as a buffer, and how much memory a card has.
 #[cfg_attr(target_vendor = "apple", path = "native/metal.rs")]
 #[cfg_attr(not(target_vendor = "apple"), path = "native/vulkan.rs")]
@@ -11,6 +12,7 @@ mod native;
 mod probe;
 mod queue;
 mod tuning;
+mod unroll;
 
 pub use adapter::Portable;
 pub use tuning::Level;

@@ -2,13 +2,17 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, mpsc};
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock};
-use siskin_gpu::Fence;
+use siskin_gpu::{Fence, Kind};
 use wgpu::{BufferUsages, CommandEncoder, SubmissionIndex};
 
 /// Waiting for an older fence than these waits for the oldest of them.
 const REMEMBERED: usize = 256;
+/// A card often ends a layer sooner than a sleeping thread wakes, so a wait for one first spins this long.
+/// Other GPUs share their power or their cores with the host.
+const SPIN: Duration = Duration::from_micros(500);
 
 /// Bytes from an offset in one buffer to an offset in another.
 pub struct Transfer {
@@ -28,6 +32,7 @@ struct Submissions {
 
 pub struct Queue {
     device: wgpu::Device,
+    spin: Duration,
     /// A write must not overlap a submission. wgpu could order it before the zero fill that the
     /// submission does on a buffer's first use, which would wipe it.
     submissions: RwLock<Submissions>,
@@ -39,7 +44,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(device: wgpu::Device, raw: wgpu::Queue) -> Self {
+    pub fn new(device: wgpu::Device, raw: wgpu::Queue, kind: Kind) -> Self {
         let failure = Arc::new(OnceLock::new());
         let (on_error, on_loss) = (failure.clone(), failure.clone());
         device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
@@ -54,7 +59,8 @@ impl Queue {
         });
         let usage = BufferUsages::COPY_SRC | BufferUsages::COPY_DST;
         let probe = Mutex::new((device.create_buffer(&descriptor("probe", 4, usage)), 0));
-        Self { device, submissions, readback: Mutex::default(), probe, failure }
+        let spin = if kind == Kind::Discrete { SPIN } else { Duration::ZERO };
+        Self { device, spin, submissions, readback: Mutex::default(), probe, failure }
     }
 
     pub fn write(&self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) {
@@ -168,9 +174,16 @@ impl Queue {
     }
 
     fn poll(&self, submission_index: Option<SubmissionIndex>) {
-        if let Err(error) =
-            self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None })
-        {
+        let start = Instant::now();
+        let outcome = loop {
+            let timeout = (start.elapsed() < self.spin).then_some(Duration::ZERO);
+            let submission_index = submission_index.clone();
+            match self.device.poll(wgpu::PollType::Wait { submission_index, timeout }) {
+                Err(wgpu::PollError::Timeout) if timeout.is_some() => {}
+                outcome => break outcome,
+            }
+        };
+        if let Err(error) = outcome {
             let _ = self.failure.set(error.to_string());
         }
     }

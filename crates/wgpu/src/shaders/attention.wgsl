@@ -2,15 +2,15 @@
 // positions, with an online softmax. It writes their weighted values, highest scores and total weights.
 //
 // What a row does not see gets a weight of zero, so its bits do not depend on the other rows.
-// The loops over rows and vectors are written out by `unroll` before this is compiled.
 
 var<immediate> p: AttentionParams;
 
-const VECTORS = ROWS * GROUP;
 const OCTETS = SIZE / 8;
 // The threads that share a position's scores, and those that share an octet of the values.
 const SCORERS = THREADS / TILE;
 const SUMMERS = min(THREADS / OCTETS, 8u);
+// The loads from the cache that a thread has under way at once.
+const TURNS = 4u;
 const FLOOR = -1e30;
 
 // The queries, and at the end one vector's sums.
@@ -30,31 +30,30 @@ struct Entries {
 // Eight lanes of a position's key, or of its value from octet OCTETS on. A place that no row sees gets
 // a neighbour's.
 fn cached(entries: Entries, place: u32, kv_head: u32, octet: u32) -> mat2x4<f32> {
-    let at = 4 * (entries.start / 4 + (clamp(place, entries.first, entries.last) * KV_HEADS + kv_head) * 2 * OCTETS + octet);
-    return mat2x4(
-        vec4(unpack2x16float(data[at]), unpack2x16float(data[at + 1])),
-        vec4(unpack2x16float(data[at + 2]), unpack2x16float(data[at + 3])),
-    );
+    let words = data_quads[entries.start / 4 + (clamp(place, entries.first, entries.last) * KV_HEADS + kv_head) * 2 * OCTETS + octet];
+    return mat2x4(vec4(unpack2x16float(words.x), unpack2x16float(words.y)), vec4(unpack2x16float(words.z), unpack2x16float(words.w)));
 }
 
 // `seen` has the positions that each row sees.
 fn score(thread: u32, entries: Entries, kv_head: u32, tile: u32, seen: array<vec2<u32>, ROWS>) {
     let place = thread / SCORERS;
     var sums = array<f32, VECTORS>();
-    for (var turn = 0u; turn < (OCTETS + SCORERS - 1) / SCORERS; turn++) {
-        let octet = turn * SCORERS + thread % SCORERS;
-        if OCTETS % SCORERS == 0 || octet < OCTETS {
-            let key = cached(entries, place, kv_head, octet);
-            for (var vector = 0u; vector < VECTORS; vector++) {
-                let query = vector * SIZE / 4 + 2 * octet;
-                sums[vector] += dot(key[0], quads[query]) + dot(key[1], quads[query + 1]);
+    for (var first = 0u; first < OCTETS; first += TURNS * SCORERS) {
+        @unroll for (var turn = 0u; turn < TURNS; turn++) {
+            let octet = first + turn * SCORERS + thread % SCORERS;
+            if OCTETS % (TURNS * SCORERS) == 0 || octet < OCTETS {
+                let key = cached(entries, place, kv_head, octet);
+                @unroll for (var vector = 0u; vector < VECTORS; vector++) {
+                    let query = vector * SIZE / 4 + 2 * octet;
+                    sums[vector] += dot(key[0], quads[query]) + dot(key[1], quads[query + 1]);
+                }
             }
         }
     }
     let position = tile * TILE + place;
     for (var scorer = 0u; scorer < SCORERS; scorer++) {
         if thread % SCORERS == scorer {
-            for (var vector = 0u; vector < VECTORS; vector++) {
+            @unroll for (var vector = 0u; vector < VECTORS; vector++) {
                 let sum = fma(sums[vector], p.scale, select(scores[vector][place], 0, scorer == 0));
                 let range = seen[vector / GROUP];
                 scores[vector][place] = select(FLOOR, sum, position >= range.x && position < range.y);
@@ -95,7 +94,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         return;
     }
     var seen: array<vec2<u32>, ROWS>;
-    for (var own = 0u; own < ROWS; own++) {
+    @unroll for (var own = 0u; own < ROWS; own++) {
         let it = row_at(min(group.y * ROWS + own, p.row_count - 1));
         seen[own] = vec2(it.start, it.end);
     }
@@ -121,26 +120,28 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
         let entries = Entries(entry_at(row, tile * TILE, p.ring_tiles), places.x, places.y);
         score(thread, entries, group.x, tile, seen);
         weigh(thread, turn);
-        for (var vector = 0u; vector < VECTORS; vector++) {
+        @unroll for (var vector = 0u; vector < VECTORS; vector++) {
             let rescale = exp(max(peaks[turn][vector] - peaks[1 - turn][vector], -80.0));
             sums[vector] *= rescale;
             own_totals[vector] *= rescale;
         }
         turn = 1 - turn;
-        for (var step = 0u; step < (TILE + SUMMERS - 1) / SUMMERS; step++) {
-            let place = step * SUMMERS + summer;
-            if (TILE % SUMMERS == 0 || place < TILE) && (SUMMERS * OCTETS == THREADS || summer < SUMMERS) {
-                let value = cached(entries, place, group.x, OCTETS + thread % OCTETS);
-                for (var vector = 0u; vector < VECTORS; vector++) {
-                    let weight = vec4(weights[vector][place]);
-                    sums[vector] = mat2x4(fma(value[0], weight, sums[vector][0]), fma(value[1], weight, sums[vector][1]));
-                    own_totals[vector] += weight.x;
+        for (var first = 0u; first < TILE; first += TURNS * SUMMERS) {
+            @unroll for (var step = 0u; step < TURNS; step++) {
+                let place = first + step * SUMMERS + summer;
+                if (TILE % (TURNS * SUMMERS) == 0 || place < TILE) && (SUMMERS * OCTETS == THREADS || summer < SUMMERS) {
+                    let value = cached(entries, place, group.x, OCTETS + thread % OCTETS);
+                    @unroll for (var vector = 0u; vector < VECTORS; vector++) {
+                        let weight = vec4(weights[vector][place]);
+                        sums[vector] = mat2x4(fma(value[0], weight, sums[vector][0]), fma(value[1], weight, sums[vector][1]));
+                        own_totals[vector] += weight.x;
+                    }
                 }
             }
         }
     }
 
-    for (var vector = 0u; vector < VECTORS; vector++) {
+    @unroll for (var vector = 0u; vector < VECTORS; vector++) {
         workgroupBarrier();
         if summer < SUMMERS {
             quads[2 * thread] = sums[vector][0];

@@ -3,8 +3,10 @@
 @group(0) @binding(0) var<storage, read_write> scratch: array<f32>;
 @group(0) @binding(1) var<storage, read> vectors: array<f32>;
 @group(0) @binding(2) var<storage, read> tables: array<u32>;
-// A buffer of weights, or of KV caches.
-@group(1) @binding(0) var<storage, read_write> data: array<u32>;
+// The same buffers again, because a driver does not join four loads into one. A compiler takes them
+// for other memory, so no kernel may read through one binding what it has written through the other.
+@group(0) @binding(3) var<storage, read_write> scratch_quads: array<vec4<f32>>;
+@group(0) @binding(4) var<storage, read> vector_quads: array<vec4<f32>>;
 
 const NONE = 0xffffffffu;
 
@@ -12,7 +14,7 @@ var<workgroup> team_totals: array<vec4<f32>, THREADS / TEAM>;
 
 // The sums of every thread's terms, in a fixed order. A barrier must part two calls.
 fn workgroup_sums(thread: u32, terms: vec4<f32>) -> vec4<f32> {
-    let own = team_sums(thread, terms);
+    let own = team_sums(thread, TEAM, terms);
     if thread % TEAM == 0 {
         team_totals[thread / TEAM] = own;
     }
@@ -34,23 +36,17 @@ fn cut(x: vec4<f32>, limit: f32) -> vec4<f32> {
     return select(x, vec4(limit), x > vec4(limit));
 }
 
+// These three take a multiple of four.
 fn store4(at: u32, values: vec4<f32>) {
-    let first = at / 4 * 4;
-    scratch[first] = values.x;
-    scratch[first + 1] = values.y;
-    scratch[first + 2] = values.z;
-    scratch[first + 3] = values.w;
+    scratch_quads[at / 4] = values;
 }
 
 fn vector4(at: u32) -> vec4<f32> {
-    let first = at / 4 * 4;
-    return vec4(vectors[first], vectors[first + 1], vectors[first + 2], vectors[first + 3]);
+    return vector_quads[at / 4];
 }
 
-// Like the two above, this takes a multiple of four, and rounds so that a compiler can see that.
 fn load4(at: u32) -> vec4<f32> {
-    let first = at / 4 * 4;
-    return vec4(scratch[first], scratch[first + 1], scratch[first + 2], scratch[first + 3]);
+    return scratch_quads[at / 4];
 }
 
 fn sigmoid(x: f32) -> f32 {

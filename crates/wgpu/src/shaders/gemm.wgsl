@@ -37,11 +37,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var last_sums = mat4x4<f32>();
     for (var start = 0u; start < octets; start += 4) {
         let quads = 2 * min(4, octets - start);
-        for (var quad = 0u; quad < quads; quad += 2) {
-            let weights = decode(job.weights, loaded_row, start + quad / 2);
-            weight_tile[quad][thread] = weights[0];
-            weight_tile[quad + 1][thread] = weights[1];
-            input_tile[quad + thread / 32][thread % 32] = load4(loaded_input + 8 * start + 4 * (quad + thread / 32));
+        @unroll for (var turn = 0u; turn < 4; turn++) {
+            let octet = min(start + turn, octets - 1);
+            let weights = decode(job.weights, loaded_row, octet);
+            weight_tile[2 * turn][thread] = weights[0];
+            weight_tile[2 * turn + 1][thread] = weights[1];
+            input_tile[2 * turn + thread / 32][thread % 32] = load4(loaded_input + 8 * octet + thread / 32 * 4);
         }
         workgroupBarrier();
         if first_input + input < job.inputs {

@@ -1,31 +1,32 @@
 // A workgroup multiplies 8 by 4 cooperative matrices of rows by inputs, through tiles of f16 in
-// shared memory. Each of its eight subgroups keeps 2 by 2 of them.
+// shared memory. Each of its eight subgroups keeps 2 by 2 of them. For a tile, a thread loads SHARE octets
+// of one row, and four values each of SHARE inputs.
 
 var<immediate> p: MatmulParams;
 
 const ROWS = 8 * SIDE;
 const INPUTS = 4 * SIDE;
-// The columns of a tile, and the distance between its lines, which spreads them over the banks.
-const STEP = 32u;
+// The columns of a tile, which are one run, and the distance between its lines, which spreads them over the banks.
+const STEP = SIDES * SIDE;
 const STRIDE = STEP + 8;
 // Inputs are divided by this, because trained models have activations beyond the range of f16.
 const HEADROOM = 16.0;
 
-// The rows, and then the inputs. NVIDIA's driver does not align these for cooperative loads, so
-// everything in shared memory must be a multiple of 16 bytes.
-var<workgroup> tile: array<f16, (ROWS + INPUTS) * STRIDE>;
+// The tile has the rows, and then the inputs. NVIDIA's driver does not align it for cooperative loads,
+// so everything in shared memory must be a multiple of 16 bytes.
+const TILE_VALUES = (ROWS + INPUTS) * STRIDE;
+
 // One matrix for each subgroup, on its way out.
 var<workgroup> outputs: array<f32, 8 * SIDE * SIDE>;
 // The job's rows and inputs. The compiler must see that all threads have the same.
 var<workgroup> sizes: vec4<u32>;
 
 fn put(line: u32, column: u32, values: vec4<f32>) {
-    let halves = vec4<f16>(-cut(-cut(values, 65504), 65504));
-    let at = line * STRIDE + column;
-    tile[at] = halves.x;
-    tile[at + 1] = halves.y;
-    tile[at + 2] = halves.z;
-    tile[at + 3] = halves.w;
+    put_halves(line * STRIDE + column, vec4<f16>(values));
+}
+
+fn cell(line: u32, column: u32) -> u32 {
+    return (line * STRIDE + column) / CELL;
 }
 
 // Writes the matrix that a subgroup has stored.
@@ -52,24 +53,32 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var top_right = Sums();
     var bottom_left = Sums();
     var bottom_right = Sums();
+    let line = thread * SHARE / 4;
+    let row = min(first.x + line, job.weights.rows - 1);
+    var inputs: array<u32, SHARE>;
+    @unroll for (var turn = 0u; turn < SHARE; turn++) {
+        inputs[turn] = operand_at(operand_row(job, first.y + (turn * THREADS + thread) / 8)) + thread % 8 * 4;
+    }
     for (var start = 0u; start < p.operand.columns; start += STEP) {
-        for (var turn = 0u; turn < ROWS * 4 / THREADS; turn++) {
-            let line = (turn * THREADS + thread) / 4;
-            let weights = decode(job.weights, min(first.x + line, job.weights.rows - 1), start / 8 + thread % 4);
-            put(line, thread % 4 * 8, weights[0]);
-            put(line, thread % 4 * 8 + 4, weights[1]);
+        var loaded: array<vec4<f32>, SHARE>;
+        @unroll for (var turn = 0u; turn < SHARE; turn++) {
+            loaded[turn] = load4(inputs[turn] + start);
         }
-        for (var turn = 0u; turn < INPUTS * 8 / THREADS; turn++) {
-            let line = (turn * THREADS + thread) / 8;
-            let input = operand_at(operand_row(job, first.y + line));
-            put(ROWS + line, thread % 8 * 4, load4(input + start + thread % 8 * 4) / HEADROOM);
+        @unroll for (var turn = 0u; turn < SHARE; turn++) {
+            let part = thread % (4 / SHARE) * SHARE + turn;
+            let weights = weights_of(octet_in_run(job.weights, row, start / STEP, part));
+            put(line, 8 * part, weights[0]);
+            put(line, 8 * part + 4, weights[1]);
+        }
+        @unroll for (var turn = 0u; turn < SHARE; turn++) {
+            put(ROWS + (turn * THREADS + thread) / 8, thread % 8 * 4, -cut(-cut(loaded[turn] / HEADROOM, 65504), 65504));
         }
         workgroupBarrier();
-        for (var column = 0u; column < STEP; column += SIDE) {
-            let top = coopLoadT<Left>(&tile[own.x * STRIDE + column], STRIDE);
-            let bottom = coopLoadT<Left>(&tile[(own.x + SIDE) * STRIDE + column], STRIDE);
-            let left = coopLoad<Right>(&tile[(ROWS + own.y) * STRIDE + column], STRIDE);
-            let right = coopLoad<Right>(&tile[(ROWS + own.y + SIDE) * STRIDE + column], STRIDE);
+        @unroll for (var at = 0u; at < SIDES; at++) {
+            let top = coopLoadT<Left>(&tile[cell(own.x, at * SIDE)], STRIDE / CELL);
+            let bottom = coopLoadT<Left>(&tile[cell(own.x + SIDE, at * SIDE)], STRIDE / CELL);
+            let left = coopLoad<Right>(&tile[cell(ROWS + own.y, at * SIDE)], STRIDE / CELL);
+            let right = coopLoad<Right>(&tile[cell(ROWS + own.y + SIDE, at * SIDE)], STRIDE / CELL);
             top_left = coopMultiplyAdd(top, left, top_left);
             top_right = coopMultiplyAdd(top, right, top_right);
             bottom_left = coopMultiplyAdd(bottom, left, bottom_left);

@@ -6,7 +6,7 @@ var<immediate> p: MaterializeParams;
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = p.output + group.x * p.operand.columns;
     for (var column = 4 * thread; column < p.operand.columns; column += 4 * THREADS) {
-        store4(row + column, operand_quad(operand_at(group.x), column));
+        store4(row + column, operand_quad(load_operand(operand_at(group.x), column)));
     }
     let scale = operand_scale(thread);
     for (var column = 4 * thread; column < p.operand.columns && p.operand.norm != NONE; column += 4 * THREADS) {

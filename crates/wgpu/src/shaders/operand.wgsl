@@ -13,21 +13,24 @@ fn gated(gates: vec4<f32>, ups: vec4<f32>) -> vec4<f32> {
     return x / (1 + exp(min(-logits, vec4(80.0)))) * (p.operand.shift - cut(-cut(ups, p.operand.limit), p.operand.limit));
 }
 
-// Four values of a row, without a norm's own scale.
-fn operand_quad(row: u32, column: u32) -> vec4<f32> {
-    if p.operand.up == 1 {
-        let pairs = mat2x4(load4(row + 2 * column), load4(row + 2 * column + 4));
-        return gated(vec4(pairs[0].xz, pairs[1].xz), vec4(pairs[0].yw, pairs[1].yw));
-    }
-    let values = load4(row + column);
+// What four values of a row are made from: themselves and a norm's weights, or gates and up values.
+// A branch would hold the loads back.
+fn load_operand(row: u32, column: u32) -> mat2x4<f32> {
+    let first = row + select(column, 2 * column, p.operand.up == 1);
+    let second = load4(first + select(p.operand.up, 4, p.operand.up == 1));
+    let weights = vector4(select(p.operand.norm + column, 0, p.operand.norm == NONE));
+    return mat2x4(load4(first), select(weights, second, p.operand.norm == NONE));
+}
+
+// Those values, without a norm's own scale.
+fn operand_quad(loaded: mat2x4<f32>) -> vec4<f32> {
     if p.operand.up != 0 {
-        return gated(values, load4(row + column + p.operand.up));
+        let alternate = p.operand.up == 1;
+        let gates = select(loaded[0], vec4(loaded[0].xz, loaded[1].xz), alternate);
+        return gated(gates, select(loaded[1], vec4(loaded[0].yw, loaded[1].yw), alternate));
     }
-    if p.operand.norm == NONE {
-        return values;
-    }
-    squares += dot(values, values);
-    return values * vector4(p.operand.norm + column);
+    squares += dot(loaded[0], loaded[0]);
+    return select(loaded[0] * loaded[1], loaded[0], p.operand.norm == NONE);
 }
 
 // That scale, once the workgroup has read the whole row.

@@ -1,4 +1,5 @@
-// What the decoders share. Each returns the eight weights of a row from number `8 * octet` on.
+// What the decoders share. A row is cut into runs of RUN octets, and `octet_in_run` decodes one of those
+// octets. Those of a run lie in one block, so a thread that takes them all loads each word only once.
 
 // The byte offsets of a matrix's planes, and its shape.
 struct Matrix {
@@ -7,6 +8,22 @@ struct Matrix {
     biases: u32,
     rows: u32,
     octets: u32,
+}
+
+// Eight weights, each of which is `code * scale + bias`.
+struct Octet {
+    codes: mat2x4<f32>,
+    scale: f32,
+    bias: f32,
+}
+
+fn weights_of(octet: Octet) -> mat2x4<f32> {
+    return mat2x4(octet.codes[0] * octet.scale + octet.bias, octet.codes[1] * octet.scale + octet.bias);
+}
+
+// The weights of a row from number `8 * octet` on.
+fn decode(m: Matrix, row: u32, octet: u32) -> mat2x4<f32> {
+    return weights_of(octet_in_run(m, row, octet / RUN, octet % RUN));
 }
 
 const F32 = 0u;
@@ -35,11 +52,16 @@ fn byte_at(byte: u32) -> u32 {
     return (data[byte / 4] >> (byte % 4 * 8)) & 255;
 }
 
-fn eight_bytes(byte: u32) -> vec2<u32> {
-    let at = byte / 4;
+// Those that begin some whole words after a byte.
+fn eight_bytes_after(byte: u32, skipped: u32) -> vec2<u32> {
+    let at = byte / 4 + skipped;
     let words = vec2(data[at], data[at + 1]);
     // A branch would hold the loads back. The shift has two steps, because one by 32 is not defined.
     return (words >> vec2(byte % 4 * 8)) | (vec2(words.y, data[at + 2]) << vec2(31 - byte % 4 * 8) << vec2(1u));
+}
+
+fn eight_bytes(byte: u32) -> vec2<u32> {
+    return eight_bytes_after(byte, 0);
 }
 
 fn bytes_of(word: u32) -> vec4<u32> {
@@ -47,8 +69,8 @@ fn bytes_of(word: u32) -> vec4<u32> {
 }
 
 // From a code in each byte.
-fn scaled(codes: vec2<u32>, scale: f32, bias: f32) -> mat2x4<f32> {
-    return mat2x4(vec4<f32>(bytes_of(codes.x)) * scale + bias, vec4<f32>(bytes_of(codes.y)) * scale + bias);
+fn scaled(codes: vec2<u32>, scale: f32, bias: f32) -> Octet {
+    return Octet(mat2x4(vec4<f32>(bytes_of(codes.x)), vec4<f32>(bytes_of(codes.y))), scale, bias);
 }
 
 // The signed bytes of a table of 16 that four codes name.
@@ -58,8 +80,12 @@ fn look_up(table: vec4<u32>, codes: vec4<u32>) -> vec4<f32> {
     return vec4<f32>(bitcast<vec4<i32>>(words << (24 - codes % 4 * 8)) >> vec4(24u));
 }
 
-fn mxfp4_values(first: vec4<u32>, last: vec4<u32>, exponent: u32) -> mat2x4<f32> {
-    return mat2x4(look_up(MXFP4_VALUES, first), look_up(MXFP4_VALUES, last)) * (bitcast<f32>(exponent << 23) / 2);
+fn mxfp4_values(first: vec4<u32>, last: vec4<u32>, scale: f32) -> Octet {
+    return Octet(mat2x4(look_up(MXFP4_VALUES, first), look_up(MXFP4_VALUES, last)), scale / 2, 0);
+}
+
+fn power_of_two_at(byte: u32) -> f32 {
+    return bitcast<f32>(byte_at(byte) << 23);
 }
 
 fn fp8_values(codes: vec4<u32>) -> vec4<f32> {

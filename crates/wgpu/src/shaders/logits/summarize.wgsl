@@ -1,6 +1,7 @@
-// A thread takes one chunk of one row.
+// A thread takes one chunk of one row. Its loads share no line with its neighbours', so small
+// workgroups spread them over more cores.
 
-@compute @workgroup_size(THREADS)
+@compute @workgroup_size(32)
 fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     if id.x >= p.chunks {
         return;
