@@ -9,7 +9,7 @@
 
 constexpr u32 MATRIX_THREADS = 128, TILE_INPUTS = 64;
 // An expert may have few inputs, so they are skipped this many at a time.
-constexpr u32 INPUT_GROUP = 32;
+constexpr u32 INPUT_GROUP = 32, GROUP_EIGHTS = INPUT_GROUP / 8;
 
 // Sixteen octets of each input, of which each of four lanes takes four. They are shuffled so that
 // a warp meets no bank twice.
@@ -48,16 +48,47 @@ struct Strip<Format, true> {
         return {pair(0), pair(1), pair(2), pair(3)};
     }
 
-    template <class EachEight>
-    DEVICE void multiply(InputTile& tile, u32 g, u32 t, EachEight each_eight) {
+    template <class EachGroup>
+    DEVICE void multiply(InputTile& tile, u32 g, u32 t, EachGroup each_group) {
         UNROLL for (u32 octet = 0; octet < 4; octet++) {
             uint4 rows[ROWS];
             UNROLL for (u32 at = 0; at < ROWS; at++) rows[at] = octet_of(chunks[at], octet);
-            each_eight([&](u32 eight) {
-                const uint4 column = tile.at(8 * eight + g, 4 * t + octet);
-                UNROLL for (u32 at = 0; at < ROWS / 2; at++) multiply_tiles(sums[at][eight], rows[2 * at], rows[2 * at + 1], column);
+            each_group([&](u32 first) {
+                UNROLL for (u32 eight = first; eight < first + GROUP_EIGHTS; eight++) {
+                    const uint4 column = tile.at(8 * eight + g, 4 * t + octet);
+                    UNROLL for (u32 at = 0; at < ROWS / 2; at++) multiply_tiles(sums[at][eight], rows[2 * at], rows[2 * at + 1], column);
+                }
             });
         }
+    }
+};
+
+// Eight floats of a row, in the two parts of a `Split`.
+template <class Format>
+struct Octet {
+    static constexpr bool HAS_REST = true;
+    float4 quads[2];
+
+    DEVICE void load(const Matrix& m, u32 row, u32 column) {
+        UNROLL for (u32 at = 0; at < 2; at++) quads[at] = Format::quad(m, row, column + 4 * at);
+    }
+
+    DEVICE uint4 part(u32 at) const {
+        return Split(quads[0], quads[1]).parts[at];
+    }
+};
+
+template <>
+struct Octet<Floats<F16>> {
+    static constexpr bool HAS_REST = false;
+    uint4 halves;
+
+    DEVICE void load(const Matrix& m, u32 row, u32 column) {
+        halves = __ldg(&as<uint4>(Floats<F16>::codes(m, row, column)));
+    }
+
+    DEVICE uint4 part(u32) const {
+        return halves;
     }
 };
 
@@ -65,25 +96,31 @@ struct Strip<Format, true> {
 template <class Format>
 struct Strip<Format, false> {
     static constexpr u32 ROWS = 2, PARTS = 2, STEP = 64;
-    float4 quads[ROWS][4];
+    Octet<Format> octets[ROWS][2];
     float sums[1][TILE_INPUTS / 8][4] = {};
 
     DEVICE void load(u32 at, const Matrix& m, u32 row, u32 column) {
-        UNROLL for (u32 quad = 0; quad < 4; quad++) quads[at][quad] = Format::quad(m, row, min(column + 4 * quad, m.columns - 4));
+        UNROLL for (u32 octet = 0; octet < 2; octet++) octets[at][octet].load(m, row, min(column + 8 * octet, m.columns - 8));
     }
 
-    template <class EachEight>
-    DEVICE void multiply(InputTile& tile, u32 g, u32 t, EachEight each_eight) {
-        UNROLL for (u32 at = 0; at < 4; at += 2) {
-            const Split upper(quads[0][at], quads[0][at + 1]), lower(quads[1][at], quads[1][at + 1]);
-            each_eight([&](u32 eight) {
-                const uint4 near = tile.at(8 * eight + g, 4 * t + at), rest = tile.at(8 * eight + g, 4 * t + at + 1);
+    template <class EachGroup>
+    DEVICE void multiply(InputTile& tile, u32 g, u32 t, EachGroup each_group) {
+        UNROLL for (u32 octet = 0; octet < 2; octet++) {
+            const uint4 upper[] = {octets[0][octet].part(0), octets[0][octet].part(1)};
+            const uint4 lower[] = {octets[1][octet].part(0), octets[1][octet].part(1)};
+            each_group([&](u32 first) {
                 // Tensor cores round their sums towards zero, which would add up along a row.
-                float own[4] = {};
-                multiply_tiles(own, upper.parts[1], lower.parts[1], near);
-                multiply_tiles(own, upper.parts[0], lower.parts[0], rest);
-                multiply_tiles(own, upper.parts[0], lower.parts[0], near);
-                UNROLL for (u32 sum = 0; sum < 4; sum++) sums[0][eight][sum] += own[sum];
+                float own[GROUP_EIGHTS][4] = {};
+                // A product waits for the one before it in the same sum, so the sums take turns.
+                auto add = [&](u32 of_weights, u32 of_inputs) {
+                    UNROLL for (u32 at = 0; at < GROUP_EIGHTS; at++) {
+                        const uint4 column = tile.at(8 * (first + at) + g, 4 * t + 2 * octet + of_inputs);
+                        multiply_tiles(own[at], upper[of_weights], lower[of_weights], column);
+                    }
+                };
+                if constexpr (Octet<Format>::HAS_REST) add(1, 0);
+                add(0, 1), add(0, 0);
+                UNROLL for (u32 at = 0; at < 4 * GROUP_EIGHTS; at++) sums[0][first + at / 4][at % 4] += own[at / 4][at % 4];
             });
         }
     }
@@ -113,10 +150,10 @@ DEVICE void multiply_matrix(const Launch<MatmulParams, Groups>& l) {
             else target = {};
         }
     };
-    auto each_eight = [&](auto work) {
+    auto each_group = [&](auto work) {
         UNROLL for (u32 first = 0; first < TILE_INPUTS; first += INPUT_GROUP) {
             if (first > 0 && first >= inputs) break;
-            UNROLL for (u32 at = 0; at < INPUT_GROUP; at += 8) work((first + at) / 8);
+            work(first / 8);
         }
     };
 
@@ -129,7 +166,7 @@ DEVICE void multiply_matrix(const Launch<MatmulParams, Groups>& l) {
         await_copies();
         __syncthreads();
         if (start + STEP < columns) fetch_inputs(start + STEP);
-        strip.multiply(tiles[start / STEP % 2], g, t, each_eight);
+        strip.multiply(tiles[start / STEP % 2], g, t, each_group);
     }
 
     const float scale = HEADROOM * job.own_scale();
