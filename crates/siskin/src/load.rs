@@ -171,10 +171,11 @@ impl Described {
     ) -> Result<T> {
         // What the drivers hold if the CPU is used after all.
         let driver_bytes = Cell::new(IDLE_DRIVER_BYTES);
+        let tower = self.seeing.as_ref().map(|seeing| &seeing.vision.tower);
         let on_gpu = |gpu: &FoundGpu| {
             let plan = |checks| {
-                let planned =
-                    self.plan(gpu.adapter.open_for(&self.spec, options, checks)?, options, 0)?;
+                let device = gpu.adapter.open_for(&self.spec, tower, options, checks)?;
+                let planned = self.plan(device, options, 0)?;
                 if options.device == Device::Auto { worthwhile(planned) } else { Ok(planned) }
             };
             // Checks take memory too, so they wait until the model is known to fit.

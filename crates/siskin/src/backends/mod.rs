@@ -54,9 +54,11 @@ pub enum Checks {
 }
 
 pub trait AnyGpu {
+    /// The checks also cover the `tower`, which will run on the same device.
     fn open_for(
         &self,
         spec: &Arc<Spec>,
+        tower: Option<&Spec>,
         options: &LoadOptions,
         checks: Checks,
     ) -> Result<OpenDevice>;

@@ -59,10 +59,11 @@ impl<A: Adapter> AnyGpu for A {
     fn open_for(
         &self,
         spec: &Arc<Spec>,
+        tower: Option<&Spec>,
         options: &LoadOptions,
         checks: Checks,
     ) -> Result<OpenDevice> {
-        open(self, spec, options, checks)
+        open(self, spec, tower, options, checks)
     }
 
     fn diagnose(&self, info: DeviceInfo, options: &LoadOptions) -> GpuDiagnosis {
@@ -79,11 +80,13 @@ impl<A: Adapter> AnyGpu for A {
 fn open(
     adapter: &dyn Adapter,
     spec: &Arc<Spec>,
+    tower: Option<&Spec>,
     options: &LoadOptions,
     checks: Checks,
 ) -> Result<OpenDevice> {
+    let blocks = [&**spec].into_iter().chain(tower).flat_map(Block::all_of).collect();
     let Vetted { device, passed_over, speedup, pending_check_bytes } =
-        Vetting { blocks: Block::all_of(spec), checks, options }.run(adapter)?;
+        Vetting { blocks, checks, options }.run(adapter)?;
     if let Some(speedup) = speedup.filter(|&it| it <= 1.0 && options.device == Device::Auto) {
         let cause = format!("it measured {speedup:.2} times the CPU's speed.");
         return Err(use_anyway(ErrorKind::Device, cause));

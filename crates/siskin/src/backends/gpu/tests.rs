@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use siskin_gpu::{Address, Buffer, DeviceError, Dispatch, Fence, HostPages, Region, Submission};
+use siskin_model::synthetic::{F32, Synthetic};
 use siskin_model::{DeltaHeads, Format, Ggml, Heads};
 
 use super::findings::FindingsFile;
@@ -170,6 +171,18 @@ fn a_report_keeps_and_shows_a_fault_that_only_some_model_has() {
 
 #[test]
 #[ignore = "needs a GPU, or lavapipe"]
+fn a_fault_in_a_kernel_that_only_the_tower_runs_is_noticed() {
+    let ((_home, options), adapter) = (in_new_store(), Faulty::new(&["map_lanes", "none"]));
+    let (model, mut tower) = (Synthetic::new(40, F32), Synthetic::new(40, F32));
+    tower.layer().mixer = tower.streams(2);
+    let spec = Arc::new(model.spec);
+    let faults =
+        |tower| open(&adapter, &spec, tower, &options, Checks::Missing).unwrap().passed_over;
+    assert_eq!([faults(None).len(), faults(Some(&tower.spec)).len()], [0, 1]);
+}
+
+#[test]
+#[ignore = "needs a GPU, or lavapipe"]
 fn a_gpu_whose_plain_kernels_are_wrong_too_is_refused() {
     let (_home, options) = in_new_store();
     let vetting = Vetting { blocks: vec![Q4], checks: Checks::Missing, options: &options };
@@ -183,8 +196,8 @@ fn a_gpu_whose_plain_kernels_are_wrong_too_is_refused() {
 fn auto_takes_an_integrated_gpu_only_if_it_measured_faster_than_the_cpu() {
     let (home, mut options) = in_new_store();
     let adapter = Faulty { kind: Kind::Integrated, ..Faulty::new(&["none"]) };
-    let spec = Arc::new(siskin_model::synthetic::Synthetic::new(64, Format::Ggml(Ggml::Q4_0)).spec);
-    let _either_way = open(&adapter, &spec, &options, Checks::Missing);
+    let spec = Arc::new(Synthetic::new(64, Format::Ggml(Ggml::Q4_0)).spec);
+    let _either_way = open(&adapter, &spec, None, &options, Checks::Missing);
     let (file, identity) =
         (FindingsFile(Some(home.path().into())), arithmetic(adapter.open().unwrap().properties()));
     let mut findings = file.read(&identity);
@@ -196,7 +209,7 @@ fn auto_takes_an_integrated_gpu_only_if_it_measured_faster_than_the_cpu() {
         findings.speedups.values_mut().for_each(|it| *it = speedup);
         file.write(&identity, findings.clone());
         options.device = device;
-        assert_eq!(open(&adapter, &spec, &options, Checks::Missing).is_ok(), is_taken);
+        assert_eq!(open(&adapter, &spec, None, &options, Checks::Missing).is_ok(), is_taken);
     }
 }
 
