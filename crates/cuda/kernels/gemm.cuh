@@ -29,7 +29,7 @@ struct Strip;
 // The tile has only the first part of each input.
 template <class Format>
 struct Strip<Format, true> {
-    static constexpr u32 ROWS = 4, PARTS = 1, STEP = 128;
+    static constexpr u32 ROWS = 4, STEP = 128;
     Chunk chunks[ROWS];
     float sums[ROWS / 2][TILE_INPUTS / 8][4] = {};
 
@@ -92,10 +92,11 @@ struct Octet<Floats<F16>> {
     }
 };
 
-// Floats, such as a router's, deserve more than f16, so both they and the inputs have two parts.
+// Floats, such as a router's, deserve more than f16, so both they and the inputs have two parts. The
+// tile has an input's parts one after the other: neighbours that copy from two places take twice the time.
 template <class Format>
 struct Strip<Format, false> {
-    static constexpr u32 ROWS = 2, PARTS = 2, STEP = 64;
+    static constexpr u32 ROWS = 2, STEP = 64;
     Octet<Format> octets[ROWS][2];
     float sums[1][TILE_INPUTS / 8][4] = {};
 
@@ -114,7 +115,7 @@ struct Strip<Format, false> {
                 // A product waits for the one before it in the same sum, so the sums take turns.
                 auto add = [&](u32 of_weights, u32 of_inputs) {
                     UNROLL for (u32 at = 0; at < GROUP_EIGHTS; at++) {
-                        const uint4 column = tile.at(8 * (first + at) + g, 4 * t + 2 * octet + of_inputs);
+                        const uint4 column = tile.at(8 * (first + at) + g, 8 * of_inputs + 2 * t + octet);
                         multiply_tiles(own[at], upper[of_weights], lower[of_weights], column);
                     }
                 };
@@ -128,25 +129,30 @@ struct Strip<Format, false> {
 
 template <class Format>
 DEVICE void multiply_matrix(const Launch<MatmulParams, Groups>& l) {
-    constexpr u32 ROWS = Strip<Format>::ROWS, PARTS = Strip<Format>::PARTS, STEP = Strip<Format>::STEP;
+    constexpr u32 ROWS = Strip<Format>::ROWS, STEP = Strip<Format>::STEP;
     __shared__ InputTile tiles[2];
-    __shared__ u32 starts[TILE_INPUTS];
 
     const u32 columns = l.p.operand.columns, thread = threadIdx.x, g = thread % WARP / 4, t = thread % 4;
     const Job job(l, l.p.jobs, blockIdx.z, columns);
     const u32 first_row = blockIdx.x * ROWS * MATRIX_THREADS / 4, first_input = blockIdx.y * TILE_INPUTS;
     if (first_row >= job.rows || first_input >= job.inputs) return;
     const u32 own_row = first_row + thread / WARP * 8 * ROWS + g, inputs = min(job.inputs - first_input, TILE_INPUTS);
-    if (thread < inputs) starts[thread] = Operand{l.p.operand}.row_at(job.operand_row(l.tables, first_input + thread));
-    __syncthreads();
+    // A thread copies one octet of every eighth input.
+    u32 starts[TILE_INPUTS / 8];
+    UNROLL for (u32 at = 0; at < TILE_INPUTS / 8; at++) {
+        starts[at] = Operand{l.p.operand}.row_at(job.operand_row(l.tables, first_input + min(8 * at + thread / 16, inputs - 1)));
+    }
     await_inputs();
 
     auto fetch_inputs = [&](u32 start) {
-        const u32 octet = thread % 16, column = start + octet / PARTS * 8;
-        const float* source = l.scratch + (octet % PARTS * columns + column) / 2;
-        _Pragma("unroll 4") for (u32 input = thread / 16; input < inputs; input += MATRIX_THREADS / 16) {
+        constexpr u32 OCTETS = STEP / 8;
+        const u32 octet = thread % 16, column = start + octet % OCTETS * 8;
+        const float* source = l.scratch + (octet / OCTETS * columns + column) / 2;
+        UNROLL for (u32 at = 0; at < TILE_INPUTS / 8; at++) {
+            const u32 input = 8 * at + thread / 16;
+            if (input >= inputs) break;
             uint4& target = tiles[start / STEP % 2].at(input, octet);
-            if (column < columns) copy_async(target, as<uint4>(source + starts[input]));
+            if (column < columns) copy_async(target, as<uint4>(source + starts[at]));
             else target = {};
         }
     };
