@@ -68,9 +68,22 @@ fn bytes_of(word: u32) -> vec4<u32> {
     return (vec4(word) >> vec4(0u, 8u, 16u, 24u)) & vec4(255u);
 }
 
+// A small whole number is also a subnormal f16, of 1 / SUBNORMALS times its value. GPUs convert those
+// faster than integers.
+const SUBNORMALS = 16777216.0;
+
+// Those under `mask` in each half of a word.
+fn subnormals(word: u32, mask: u32) -> vec2<f32> {
+    return unpack2x16float(word & (mask * 0x10001u));
+}
+
+fn subnormal_bytes(word: u32) -> vec4<f32> {
+    return vec4(subnormals(word, 255), subnormals(word >> 8, 255)).xzyw;
+}
+
 // From a code in each byte.
 fn scaled(codes: vec2<u32>, scale: f32, bias: f32) -> Octet {
-    return Octet(mat2x4(vec4<f32>(bytes_of(codes.x)), vec4<f32>(bytes_of(codes.y))), scale, bias);
+    return Octet(mat2x4(subnormal_bytes(codes.x), subnormal_bytes(codes.y)), scale * SUBNORMALS, bias);
 }
 
 // The signed bytes of a table of 16 that four codes name.

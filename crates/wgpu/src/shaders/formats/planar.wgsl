@@ -28,10 +28,15 @@ fn affine(m: Matrix, row: u32, run: u32, part: u32) -> Octet {
     let at = row * (m.octets / RUN) + run;
     // A run fills BITS words.
     let words = eight_bytes_after(part * BITS, m.codes / 4 + at * BITS);
+    let scale = float_at(FLOAT, m.scales, at / (GROUP / 32));
+    let bias = float_at(FLOAT, m.biases, at / (GROUP / 32));
+    if BITS == 4 {
+        let pairs = mat4x2(subnormals(words.x, 15), subnormals(words.x >> 4, 15), subnormals(words.x >> 8, 15), subnormals(words.x >> 12, 15));
+        return Octet(transpose(pairs), scale * SUBNORMALS, bias);
+    }
     // In two steps, because a shift by 32 is not defined.
     let rest = (words.x >> (2 * BITS) >> (2 * BITS)) | (words.y << (32 - 4 * BITS));
-    let codes = mat2x4(vec4<f32>(four_codes(words.x)), vec4<f32>(four_codes(rest)));
-    return Octet(codes, float_at(FLOAT, m.scales, at / (GROUP / 32)), float_at(FLOAT, m.biases, at / (GROUP / 32)));
+    return Octet(mat2x4(vec4<f32>(four_codes(words.x)), vec4<f32>(four_codes(rest))), scale, bias);
 }
 
 fn mxfp4(m: Matrix, row: u32, run: u32, part: u32) -> Octet {
