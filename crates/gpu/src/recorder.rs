@@ -17,8 +17,9 @@ use crate::watchdog::WorkLimit;
 use crate::{Address, Bindings, Buffer, Device, Dispatch, Fence, Kernel, Submission};
 
 /// An idle device gets a submission once it is this long, so that it works while the next is recorded.
-/// Each further one is as long as all before it, because the device pauses between two.
 const FIRST_DISPATCHES: usize = 24;
+/// Each further one is this many times as long as all before it, because the device pauses between two.
+const GROWTH: usize = 3;
 /// Drivers stage a transfer in the host's memory, so a long one goes in parts of this size.
 const TRANSFER_BYTES: usize = 4 << 20;
 /// The buffer of tables has the IQ types' grids, then a submission's tables, and then those that last.
@@ -215,7 +216,7 @@ impl Recorder {
     /// Ends a call of the engine, whose dispatches read these slots, which the pager may then refill.
     pub fn end_call(&mut self, slots: &[&GpuSlot]) -> Result<()> {
         self.read_after_filling(slots);
-        let full = self.dispatches.len() >= FIRST_DISPATCHES.max(self.queued) || self.is_full();
+        let full = self.dispatches.len() >= FIRST_DISPATCHES.max(GROWTH * self.queued) || self.is_full();
         if full || slots.iter().any(|slot| slot.is_paged()) {
             let fence = self.submit()?;
             slots.iter().for_each(|slot| slot.used_until(fence));

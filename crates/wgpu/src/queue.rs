@@ -10,9 +10,9 @@ use wgpu::{BufferUsages, CommandEncoder, SubmissionIndex};
 
 /// Waiting for an older fence than these waits for the oldest of them.
 const REMEMBERED: usize = 256;
-/// A card often ends a layer sooner than a sleeping thread wakes, so a wait for one first spins this long.
+/// A sleeping thread takes 0.1 ms to wake, so a wait for a card first spins this long, as CUDA's does.
 /// Other GPUs share their power or their cores with the host.
-const SPIN: Duration = Duration::from_micros(500);
+const SPIN: Duration = Duration::from_millis(5);
 
 /// Bytes from an offset in one buffer to an offset in another.
 pub struct Transfer {
