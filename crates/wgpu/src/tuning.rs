@@ -82,8 +82,10 @@ impl Tuning {
         if fewest < 8 {
             return Self::PLAIN;
         }
-        // Each thread must have a part of a tile to load.
-        let matrices = side.filter(|side| lanes <= 4 * side).map(|side| Matrices { side, lanes });
+        // Each thread must have a part of one row of a tile to load.
+        let matrices = side
+            .filter(|&side| (side..=4 * side).contains(&lanes))
+            .map(|side| Matrices { side, lanes });
         Self { threads: (8 * fewest).min(256), subgroup: Some(fewest), matrices }
     }
 
@@ -113,6 +115,7 @@ mod tests {
             ("AMD RDNA 3", Vulkan, 32, 64, Some(16), "subgroups of 64 and 16x16 matrices"),
             ("AMD RDNA 2", Vulkan, 32, 64, None, "subgroups of 32"),
             ("Intel", Vulkan, 8, 32, None, "subgroups of 8"),
+            ("one with wide matrices", Vulkan, 8, 8, Some(16), "subgroups of 8"),
             ("a narrow one", Vulkan, 4, 16, None, "plain shaders"),
         ] {
             assert_eq!(Tuning::new(backend, promised, lanes, side).describe(), expected, "{maker}");
