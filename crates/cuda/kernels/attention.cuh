@@ -28,7 +28,7 @@ DEVICE u8* tile_at(const Launch& l, const AttentionRow& row, u32 position) {
 }
 
 // A block norms and rotates one head of one row. Queries stay where they are; keys and values go
-// to the cache. A thread has two lanes.
+// to the cache. A thread has two lanes, and the block has only the warps that this takes.
 KERNEL(THREADS) rope(const Launch<RopeParams, Heads> l) {
     __shared__ float head[MAX_SIZE];
     const RopeParams& p = l.p;
@@ -45,7 +45,7 @@ KERNEL(THREADS) rope(const Launch<RopeParams, Heads> l) {
     await_inputs();
 
     float2 two = lane < size ? as<float2>(source) : float2{};
-    float inverse = inverse_rms(two.x * two.x + two.y * two.y, size, p.epsilon);
+    float inverse = inverse_rms(two.x * two.x + two.y * two.y, size, p.epsilon, blockDim.x);
     if (norm == NONE && !(is_value && p.value_norm)) inverse = 1;
     head[lane] = two.x * inverse * weights.x, head[lane + 1] = two.y * inverse * weights.y;
     __syncthreads();

@@ -127,9 +127,9 @@ DEVICE float team_max(float term, u32 team = WARP) {
     return term;
 }
 
-// The sums over the block, in a fixed order.
+// The sums over the block, in a fixed order. It has at most BLOCK threads.
 template <u32 BLOCK, u32 COUNT>
-DEVICE void block_sums(float (&terms)[COUNT]) {
+DEVICE void block_sums(float (&terms)[COUNT], u32 threads = BLOCK) {
     __shared__ float warps[COUNT][BLOCK / WARP];
     const u32 thread = threadIdx.y * blockDim.x + threadIdx.x;
     UNROLL for (u32 at = 0; at < COUNT; at++) {
@@ -138,14 +138,15 @@ DEVICE void block_sums(float (&terms)[COUNT]) {
     }
     __syncthreads();
     UNROLL for (u32 at = 0; at < COUNT; at++) {
-        terms[at] = team_sum(warps[at][thread % (BLOCK / WARP)], BLOCK / WARP);
+        const u32 warp = thread % (BLOCK / WARP);
+        terms[at] = team_sum(warp < threads / WARP ? warps[at][warp] : 0, BLOCK / WARP);
     }
 }
 
 // What an RMS norm scales by, given each thread's sum of squares. A kernel may call it once.
 template <u32 BLOCK = THREADS>
-DEVICE float inverse_rms(float squares, u32 count, float epsilon) {
+DEVICE float inverse_rms(float squares, u32 count, float epsilon, u32 threads = BLOCK) {
     float sums[1] = {squares};
-    block_sums<BLOCK>(sums);
+    block_sums<BLOCK>(sums, threads);
     return rsqrtf(sums[0] / count + epsilon);
 }

@@ -170,6 +170,7 @@ fn geometry(
             return vector_geometry(format, params, [x, y, z], multiprocessors);
         }
         Kernel::WeightedSum(_) => return ([x.div_ceil(256), y, z], [64, 1]),
+        Kernel::Rope(heads, _) => return ([x, y, z], [32 * heads.size.div_ceil(64) as u32, 1]),
         Kernel::TopK(_) => return ([x, y, z], [32, 1]),
         Kernel::Combine(heads, _) => [x, heads.size.div_ceil(256) as u32, z],
         Kernel::Gemm(format, _) => {

@@ -216,7 +216,8 @@ impl Recorder {
     /// Ends a call of the engine, whose dispatches read these slots, which the pager may then refill.
     pub fn end_call(&mut self, slots: &[&GpuSlot]) -> Result<()> {
         self.read_after_filling(slots);
-        let full = self.dispatches.len() >= FIRST_DISPATCHES.max(GROWTH * self.queued) || self.is_full();
+        let full =
+            self.dispatches.len() >= FIRST_DISPATCHES.max(GROWTH * self.queued) || self.is_full();
         if full || slots.iter().any(|slot| slot.is_paged()) {
             let fence = self.submit()?;
             slots.iter().for_each(|slot| slot.used_until(fence));
