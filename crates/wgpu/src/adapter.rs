@@ -7,6 +7,7 @@ use pollster::block_on;
 use siskin_gpu::{Adapter, Device, DeviceError, Kind};
 use wgpu::DeviceType;
 
+use crate::closing::note_caller;
 use crate::device::Wgpu;
 use crate::{Level, native};
 
@@ -27,6 +28,7 @@ impl Portable {
             options.flags = wgpu::InstanceFlags::empty();
             wgpu::Instance::new(options)
         });
+        note_caller();
         let found = block_on(INSTANCE.enumerate_adapters(native::BACKEND));
         let usable = found.into_iter().filter(|it| it.features().contains(Level::Plain.features()));
         let mut all = Vec::from_iter(usable.map(|raw| Self { level: Level::of(&raw), raw }));

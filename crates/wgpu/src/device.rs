@@ -11,6 +11,7 @@ use siskin_gpu::{
 };
 use wgpu::{BindGroup, BindGroupLayout, BufferUsages, CommandEncoder};
 
+use crate::closing::{LastHandle, note_caller};
 use crate::layouts::Layouts;
 use crate::queue::{Queue, Transfer};
 use crate::tuning::{Tuning, matrix_side};
@@ -32,7 +33,6 @@ struct Cache {
 pub struct Wgpu {
     properties: Properties,
     tuning: Tuning,
-    raw: wgpu::Device,
     queue: Queue,
     layouts: Layouts,
     cache: Mutex<Cache>,
@@ -40,12 +40,14 @@ pub struct Wgpu {
     buffers: Mutex<Vec<wgpu::Buffer>>,
     /// Whether the device reads what the host writes to memory that they share.
     shares: bool,
-    /// It comes last, so that it outlives the device.
+    /// These two come last: the device outlives what is on it, and the memory that it reads outlives the device.
+    raw: LastHandle,
     shared: Mutex<Vec<Arc<HostPages>>>,
 }
 
 impl Wgpu {
     pub fn open(adapter: &Portable) -> Result<Self, String> {
+        note_caller();
         let (info, limits) = (adapter.raw.get_info(), adapter.raw.limits());
         let most = MAX_BUFFER_BYTES
             .min(limits.max_storage_buffer_binding_size)
@@ -87,7 +89,7 @@ impl Wgpu {
             },
             tuning,
             layouts: Layouts::new(&raw),
-            raw,
+            raw: raw.into(),
             queue,
             cache: Mutex::default(),
             buffers: Mutex::default(),
@@ -185,6 +187,7 @@ impl Device for Wgpu {
     }
 
     fn share(&self, memory: &Arc<HostPages>) -> Option<Buffer> {
+        note_caller();
         let descriptor = descriptor(memory.bytes().len(), BufferUsages::empty());
         #[allow(unsafe_code)]
         // SAFETY: the memory is kept until the device is gone.

@@ -1,6 +1,7 @@
 //! The GPU back end's kernels for Vulkan and Metal, as compute shaders.
 
 mod adapter;
+mod closing;
 mod device;
 mod kernels;
 mod layouts;

@@ -8,6 +8,8 @@ use parking_lot::{Mutex, RwLock};
 use siskin_gpu::{Fence, Kind};
 use wgpu::{BufferUsages, CommandEncoder, SubmissionIndex};
 
+use crate::closing::note_caller;
+
 /// Waiting for an older fence than these waits for the oldest of them.
 const REMEMBERED: usize = 256;
 /// A sleeping thread takes 0.1 ms to wake, so a wait for a card first spins this long, as CUDA's does.
@@ -64,6 +66,7 @@ impl Queue {
     }
 
     pub fn write(&self, buffer: &wgpu::Buffer, offset: usize, bytes: &[u8]) {
+        note_caller();
         let queue = &self.submissions.read().raw;
         // Copies move whole words.
         let (words, rest) = bytes.as_chunks::<4>();
@@ -93,6 +96,7 @@ impl Queue {
     }
 
     pub fn submit(&self, record: impl FnOnce(&mut CommandEncoder)) -> Fence {
+        note_caller();
         let mut submissions = self.submissions.write();
         let mut encoder = self.device.create_command_encoder(&Default::default());
         for Transfer { source, target, bytes } in submissions.transfers.drain(..) {
@@ -174,6 +178,7 @@ impl Queue {
     }
 
     fn poll(&self, submission_index: Option<SubmissionIndex>) {
+        note_caller();
         let start = Instant::now();
         let outcome = loop {
             let timeout = (start.elapsed() < self.spin).then_some(Duration::ZERO);
