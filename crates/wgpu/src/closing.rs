@@ -64,28 +64,34 @@ impl Drop for LastHandle {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
-    use siskin_gpu::Adapter;
+    use std::cell::Cell;
+    use std::sync::mpsc::{Sender, channel};
 
     use super::*;
-    use crate::Portable;
+
+    /// It takes a while to go, and says when it begins and ends.
+    struct DriverState(Sender<&'static str>);
+
+    impl Drop for DriverState {
+        fn drop(&mut self) {
+            self.0.send("begun").unwrap();
+            thread::sleep(Duration::from_millis(20));
+            self.0.send("ended").unwrap();
+        }
+    }
 
     #[test]
-    #[ignore = "needs a GPU, or lavapipe"]
-    fn devices_close_while_threads_that_used_another_end() {
-        let adapter = Portable::all().into_iter().next().expect("there is an adapter");
-        let device = adapter.open().unwrap();
-        thread::scope(|scope| {
-            let closer = scope.spawn(|| (0..8).for_each(|_| drop(adapter.open().unwrap())));
-            while !closer.is_finished() {
-                scope.spawn(|| {
-                    device.finish_writes();
-                    thread::sleep(Duration::from_millis(100));
-                });
-                thread::sleep(Duration::from_millis(5));
-            }
+    fn a_device_closes_only_after_a_thread_that_is_ending_has_ended() {
+        thread_local!(static STATE: Cell<Option<DriverState>> = const { Cell::new(None) });
+        let (sender, events) = channel();
+        thread::spawn(|| {
+            STATE.set(Some(DriverState(sender)));
+            note_caller();
         });
-        assert_eq!(device.failure(), None);
+        assert_eq!(events.recv(), Ok("begun"));
+        drop(LastHandle(None));
+        assert_eq!(events.try_recv(), Ok("ended"));
     }
 }
