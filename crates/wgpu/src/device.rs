@@ -15,7 +15,7 @@ use crate::closing::{LastHandle, note_caller};
 use crate::layouts::Layouts;
 use crate::queue::{Queue, Transfer};
 use crate::tuning::{Tuning, matrix_side};
-use crate::{Level, Portable, kernels, native, probe};
+use crate::{Level, Portable, geometry, kernels, native, probe};
 
 /// The driver's own memory, its shader compiler's, and the slack in its allocations.
 const DRIVER_BYTES: u64 = 224 << 20;
@@ -163,13 +163,13 @@ impl Wgpu {
             let compile = || kernels::compile(kernel, self.tuning, &self.raw, &layout.pipeline);
             pass.set_pipeline(
                 pipelines
-                    .entry((kernel.name(), kernel.shape(), kernels::rows(kernel)))
+                    .entry((kernel.name(), kernel.shape(), geometry::rows(kernel)))
                     .or_insert_with(compile),
             );
             let bind = || self.bind(&layout.data, &vec![buffer; layout.bindings]);
             pass.set_bind_group(1, &*data.entry((buffer, writes)).or_insert_with(bind), &[]);
             pass.set_immediates(0, &kernel.params());
-            let [x, y, z] = kernels::workgroups(dispatch, self.tuning);
+            let [x, y, z] = geometry::workgroups(dispatch, self.tuning);
             pass.dispatch_workgroups(x, y, z);
         }
     }

@@ -1,15 +1,11 @@
 //! The shaders, and the constants that specialise them.
 
-use siskin_gpu::params::MatmulParams;
-use siskin_gpu::{Dispatch, Kernel};
+use siskin_gpu::Kernel;
 use siskin_model::{Delta, DeltaHeads, Format, Grid, Heads, IQ4_VALUES, MXFP4_VALUES};
 
+use crate::geometry::{SHORT_ROW, SMALL_TEAM, gemv_shape, matrices, rows, team};
 use crate::tuning::{Matrices, Tuning};
 use crate::unroll::unroll;
-
-/// A row of at most so many columns would leave much of a whole team idle, and gets a small one.
-const SHORT_ROW: u32 = 1024;
-const SMALL_TEAM: u32 = 8;
 
 macro_rules! shaders {
     ($($name:literal),*) => {
@@ -48,70 +44,9 @@ pub fn compile(
     })
 }
 
-/// How the shaders' sources cut up the work.
-pub fn workgroups(
-    &Dispatch { kernel, extent: [x, y, z], .. }: &Dispatch,
-    tuning: Tuning,
-) -> [u32; 3] {
-    let [wide, high] = match kernel {
-        Kernel::Gemv(format, params) => [gemv_rows(format, params, tuning), 1],
-        Kernel::Attention(..) => [1, rows(&kernel)],
-        Kernel::Gemm(format, _) => match matrices(format, tuning) {
-            Some(Matrices { side, .. }) => [8 * side, 4 * side],
-            None => [64, 32],
-        },
-        Kernel::Conv(..) | Kernel::DeltaRule(..) => [64, 1],
-        Kernel::Summarize(_) => [32, 1],
-        Kernel::WeightedSum(_)
-        | Kernel::Softcap(_)
-        | Kernel::Map(_)
-        | Kernel::Rotate(_)
-        | Kernel::Store(_)
-        | Kernel::Pool(_)
-        | Kernel::Score(_)
-        | Kernel::Connect(_) => [tuning.threads, 1],
-        _ => [1, 1],
-    };
-    [x.div_ceil(wide), y.div_ceil(high), z]
-}
-
-/// The rows of a prompt that share a workgroup of attention, and so its loads.
-pub fn rows(kernel: &Kernel) -> u32 {
-    match kernel {
-        Kernel::Attention(heads, params) if params.consecutive != 0 => {
-            (8 / heads.group() as u32).max(1)
-        }
-        _ => 1,
-    }
-}
-
 /// Whether it writes to its own buffer, and not only to the scratch.
 pub fn writes_data(kernel: &Kernel) -> bool {
     matches!(kernel, Kernel::Rope(..) | Kernel::Store(_) | Kernel::Conv(..) | Kernel::DeltaRule(..))
-}
-
-/// The rows that a team multiplies together, and the runs of each that a thread loads at once. A run of
-/// floats is short, and a router has few rows.
-fn gemv_shape(format: Format) -> [u32; 2] {
-    if format.block() == 1 { [1, 6] } else { [2, 1] }
-}
-
-/// A workgroup stages its input once, so it takes several rounds if that leaves enough workgroups to
-/// fill a large card.
-fn gemv_rows(format: Format, params: MatmulParams, tuning: Tuning) -> u32 {
-    let team = if params.operand.columns <= SHORT_ROW { SMALL_TEAM } else { team(tuning) };
-    let round = tuning.threads / team * gemv_shape(format)[0];
-    round * (params.all_rows / round / 256).clamp(1, 8)
-}
-
-/// The adjacent threads that can sum their terms cheaply.
-fn team(tuning: Tuning) -> u32 {
-    tuning.subgroup.map_or(32, |lanes| lanes.min(32))
-}
-
-/// Floats, such as a router's, deserve more than f16.
-fn matrices(format: Format, tuning: Tuning) -> Option<Matrices> {
-    tuning.matrices.filter(|_| format.block() > 1)
 }
 
 fn source(kernel: &Kernel, tuning: Tuning) -> String {

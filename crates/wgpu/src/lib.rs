@@ -3,6 +3,7 @@
 mod adapter;
 mod closing;
 mod device;
+mod geometry;
 mod kernels;
 mod layouts;
 /// What wgpu has no words for: host memory as a buffer, and how much memory a card has.
