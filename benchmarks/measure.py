@@ -72,6 +72,7 @@ SHORT = "--prompt-tokens 32 --gen-tokens 32"
 GRANITE = "--context 1024 --prompt-tokens 64 --gen-tokens 128"
 DRAFTS = "--prompt-tokens 32 --gen-tokens 128"
 ON_A_CARD = "--warm --prompt-tokens 1047 --draft off"
+DRAFTS_ON_A_CARD = "--prompt-tokens 1047 --gen-tokens 512 --draft-acceptance 0.8"
 SUITES = {
     "targets": [
         siskin("mlx", None, model="mlx"),
@@ -133,7 +134,8 @@ SUITES = {
             ("6GiB", ", long context", None, "--gen-tokens 512 --context 131072"),
             ("4GiB", "", 2048, "--gen-tokens 48 --io direct"),
         ]
-    ],
+    ]
+    + [siskin("cuda 80%", None, f"--device cuda {DRAFTS_ON_A_CARD}", "drafted")],
 }
 
 
