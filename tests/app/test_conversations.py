@@ -116,6 +116,25 @@ def test_conversations_are_renamed_and_searched(chat):
         expect(chat.locator("#conversations a")).to_have_text(titles)
 
 
+def test_a_chat_that_opens_late_leaves_the_focus_in_the_search(chat):
+    script(chat, "Seeds.")
+    ask(chat, "Birds?")
+    wait_until_stored(chat, "Seeds.")
+    held, search = [], chat.get_by_role("searchbox")
+    with chat.expect_request("**/app/conversations/*"):
+        chat.route("**/app/conversations/*", lambda route: held.append(route), times=1)
+        chat.reload()
+    search.focus()
+    while not held:
+        chat.wait_for_timeout(10)
+    held[0].continue_()
+    expect(chat.locator("#messages")).to_contain_text("Seeds.")
+    assert search.evaluate("it => it === document.activeElement")
+
+    chat.keyboard.press("Control+Shift+O")
+    expect(chat.locator("#chat textarea:visible")).to_be_focused()
+
+
 def test_what_the_last_release_stored_opens_whole(start, visit, endless, fixtures, tmp_path):
     home = shutil.copytree(fixtures / "app/1", tmp_path / "home")
     [file] = (home / "conversations").iterdir()

@@ -54,7 +54,8 @@ export async function openChat(id) {
   }
   follows = true;
   draw();
-  focusComposer();
+  // The user may have begun a search meanwhile.
+  if (document.activeElement !== find("#search")) focusComposer();
 }
 
 /**

@@ -49,6 +49,7 @@ find("#sidebar").onclick = ({ target }) => {
   if (target instanceof Element && target.closest("a")?.hash === location.hash) route();
 };
 function beginChat() {
+  find("#search").blur();
   if (location.hash === "#new") route();
   else location.hash = "#new";
 }
