@@ -31,7 +31,7 @@ pub use self::tiers::{CacheStats, DiskSettings};
 const BLOCK_BYTES: usize = 16 << 20;
 /// Part of every key. Raise it with any change to the bits that a back end's prefill gives, so
 /// that what was stored before becomes a miss.
-const ARITHMETIC_REVISION: u64 = 3;
+const ARITHMETIC_REVISION: u64 = 4;
 
 pub struct PrefixCache {
     /// The hash that every key's chain starts from.
