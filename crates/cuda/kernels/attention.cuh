@@ -75,24 +75,22 @@ DEVICE void attend(const Launch<AttentionParams, Heads>& l) {
     __shared__ float4 scores[VECTORS][TILE / 4 + 2];
     __shared__ uint2 weights[VECTORS][TILE / 4 + 4];
     __shared__ float rescales[VECTORS];
+    __shared__ Offset partials[VECTORS];
 
     const AttentionParams& p = l.p;
     const u32 size = l.shape.size, group = l.shape.query_heads / l.shape.kv_heads;
     const u32 warp = threadIdx.x / WARP, g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
-    const u32 block_vectors = p.consecutive ? VECTORS : group, first_vector = blockIdx.y * block_vectors;
+    const u32 block_vectors = p.consecutive || p.shares_splits ? VECTORS : group, first_vector = blockIdx.y * block_vectors;
     const u32 vectors = min(block_vectors, p.row_count * group - first_vector);
     auto row_of = [&](u32 vector) { return (first_vector + min(vector, vectors - 1)) / group; };
     auto head_of = [&](u32 vector) {
         return row_of(vector) * l.shape.query_heads + blockIdx.x * group + (first_vector + vector) % group;
     };
-    auto partial_of = [&](u32 vector) {
-        return l.scratch + p.partials + (head_of(vector) * p.max_splits + blockIdx.z) * l.shape.partial_floats();
-    };
     const AttentionRow first = row_at(l.tables, p.rows, row_of(0));
-    if (blockIdx.z >= first.splits) return;
     const u32 start = first.start, end = row_at(l.tables, p.rows, row_of(VECTORS - 1)).end;
     const u32 first_tile = start / TILE + blockIdx.z * first.split_tiles;
     const u32 end_tile = min(first_tile + first.split_tiles, ceiling(end, TILE));
+    if (first_tile >= end_tile) return;
 
     // Positions that no vector sees get a neighbour's key and value, and no weight.
     auto key_in = [&](const u8* entries, u32 position) {
@@ -104,6 +102,12 @@ DEVICE void attend(const Launch<AttentionParams, Heads>& l) {
     fetch(first_tile * TILE);
     const u32 own = threadIdx.x / 16, member = threadIdx.x % 16;
     const AttentionRow own_row = row_at(l.tables, p.rows, row_of(own));
+    // A later row's window may begin a split later.
+    const u32 skipped = (own_row.start / TILE - start / TILE) / first.split_tiles;
+    const bool has_split = own < vectors && blockIdx.z >= skipped;
+    if (member == 0) {
+        partials[own] = has_split ? p.partials + (head_of(own) * p.max_splits + blockIdx.z - skipped) * l.shape.partial_floats() : NONE;
+    }
     await_inputs();
 
     // For the queries and the softmax, each vector has 16 threads.
@@ -173,12 +177,12 @@ DEVICE void attend(const Launch<AttentionParams, Heads>& l) {
         }
     }
 
-    if (own < vectors && member == 0) as<float2>(partial_of(own) + size) = {peak, total};
+    if (has_split && member == 0) as<float2>(l.scratch + partials[own] + size) = {peak, total};
     UNROLL for (u32 at = 0; at < 4 * SLICES; at++) {
         const u32 vector = g + at / 2 % 2 * 8, lane = 32 * (warp + 8 * (at / 4)) + 8 * t + at % 2 * 4;
         const auto& four = sums[at / 4];
-        if (vector < vectors && lane < size) {
-            as<float4>(partial_of(vector) + lane) = {four[0][at % 4], four[1][at % 4], four[2][at % 4], four[3][at % 4]};
+        if (partials[vector] != NONE && lane < size) {
+            as<float4>(l.scratch + partials[vector] + lane) = {four[0][at % 4], four[1][at % 4], four[2][at % 4], four[3][at % 4]};
         }
     }
 }

@@ -27,11 +27,14 @@ struct Matrix {
 // Signed bytes. Each half of them stands for `scale * code + bias`.
 struct Chunk {
     u32 codes[8];
-    float scale[2], bias[2];
+    float scale[2] = {}, bias[2] = {};
+    // Whether the halves have the same of both. The compiler always knows.
+    bool is_even = false;
 
     DEVICE Chunk scaled(float both_scales, float both_biases = 0) {
         scale[0] = scale[1] = both_scales;
         bias[0] = bias[1] = both_biases;
+        is_even = true;
         return *this;
     }
 };
@@ -55,6 +58,11 @@ DEVICE void load(u32 (&words)[COUNT], const u8* start) {
         UNROLL for (u32 at = 0; at < COUNT; at += 4) {
             uint4 four = __ldg(&as<uint4>(start + 4 * at));
             words[at] = four.x, words[at + 1] = four.y, words[at + 2] = four.z, words[at + 3] = four.w;
+        }
+    } else if constexpr (ALIGNMENT % 8 == 0) {
+        UNROLL for (u32 at = 0; at < COUNT; at += 2) {
+            uint2 two = __ldg(&as<uint2>(start + 4 * at));
+            words[at] = two.x, words[at + 1] = two.y;
         }
     } else if constexpr (ALIGNMENT % 4 == 0) {
         UNROLL for (u32 at = 0; at < COUNT; at++) words[at] = __ldg(&as<u32>(start + 4 * at));
@@ -125,8 +133,12 @@ DEVICE Chunk iq4(Chunk chunk) {
     return look_up({0xbfad9881, 0xf6eaddcf, 0x26190d01, 0x71594535}, chunk);
 }
 
+DEVICE Chunk doubled_fp4(Chunk chunk) {
+    return look_up({0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc}, chunk);
+}
+
 DEVICE Chunk mxfp4(Chunk chunk, u32 exponent) {
-    return look_up({0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc}, chunk).scaled(__uint_as_float(exponent << 23) / 2);
+    return doubled_fp4(chunk).scaled(__uint_as_float(exponent << 23) / 2);
 }
 
 // For Q4_K and Q5_K, whose twelve bytes hold eight pairs of 6-bit numbers.
@@ -155,19 +167,20 @@ struct Ggml {
 // A block of one chunk, which is loaded whole. Its codes begin with the second word.
 template <u32 BYTES>
 struct Small {
-    static constexpr u32 HEAD = BYTES % 4 ? BYTES % 4 : 4;
-    u32 words[(BYTES - HEAD) / 4 + 1];
+    static constexpr u32 HEAD = BYTES % 4 ? BYTES % 4 : 4, WORDS = (BYTES - HEAD) / 4 + 1;
+    u32 words[WORDS];
 
     DEVICE Small(const u8* block) {
         if constexpr (HEAD == 4) {
             load<4>(words, block);
         } else {
-            u32 skew = reinterpret_cast<u64>(block) % 4, around[sizeof(words) / 4 + 1];
-            load<4>(around, block - skew);
-            words[0] = around[0] >> 8 * skew;
-            UNROLL for (u32 at = 1; at < sizeof(words) / 4; at++) {
-                words[at] = __funnelshift_rc(around[at - 1], around[at], 8 * (skew + HEAD));
-            }
+            // Loads of two words are quicker, but would pass the end of a block with an even number.
+            constexpr u32 EXTRA = WORDS % 2, ALIGNMENT = 4 << EXTRA;
+            u32 skew = reinterpret_cast<u64>(block) % ALIGNMENT, around[WORDS + EXTRA];
+            load<ALIGNMENT>(around, block - skew);
+            auto word = [&](u32 at) { return skew & 4 ? around[at + EXTRA] : around[at]; };
+            words[0] = word(0) >> skew % 4 * 8;
+            UNROLL for (u32 at = 1; at < WORDS; at++) words[at] = __funnelshift_rc(word(at - 1), word(at), 8 * (skew % 4 + HEAD));
         }
     }
 
@@ -303,7 +316,7 @@ struct NVFP4 : Ggml<NVFP4, 2, 36> {
         load<4>(words, block + 4 + 16 * at);
         Chunk chunk;
         UNROLL for (u32 quad = 0; quad < 8; quad++) chunk.codes[quad] = words[quad / 4 * 2 + quad % 2] >> quad / 2 % 2 * 4 & 15 * ONES;
-        chunk = mxfp4(chunk, 0);
+        chunk = doubled_fp4(chunk);
         UNROLL for (u32 half = 0; half < 2; half++) chunk.scale[half] = from_fp8(block[2 * at + half] & 127) / 2;
         return chunk;
     }

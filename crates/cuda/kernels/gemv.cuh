@@ -20,12 +20,12 @@ struct Staged;
 // Signed bytes, with a scale for each chunk.
 template <class Format, bool BATCH>
 struct Staged<Format, BATCH, true> {
-    static constexpr u32 INPUTS = BATCH ? 4 : 1, PASS = BATCH ? 4096 : 8192, STEP = 32;
-    static constexpr u32 ROWS = BATCH ? 4 : 2, DEPTH = BATCH ? 1 : 3;
+    static constexpr u32 INPUTS = BATCH ? 4 : 1, PASS = 8192, STEP = 32, ROWS = 2, DEPTH = 3;
     // Halves of chunks lie apart, so that a warp's loads meet no bank twice.
     uint4 codes[2][PASS / 32];
-    // The scale, and the sum of each half.
-    float4 scales[PASS / 32];
+    // A chunk's scale and its sum, and the sum of its second half.
+    float2 scales[PASS / 32];
+    float second_sums[PASS / 32];
 
     // The whole warp must call it, with adjacent columns.
     DEVICE void put(u32 column, const float4 (&quads)[2]) {
@@ -42,9 +42,9 @@ struct Staged<Format, BATCH, true> {
         };
         const uint2 words = {word(quads[0]), word(quads[1])};
         const int exact = dot_bytes(words.x, ONES, dot_bytes(words.y, ONES, 0));
-        const float sum = scale * (exact + exchange(exact, 1)), other = exchange(sum, 2);
+        const int half = exact + exchange(exact, 1), other = exchange(half, 2);
         (&as<uint2>(&codes[column / 16 % 2][column / 32]))[column / 8 % 2] = words;
-        if (column % 32 == 0) scales[column / 32] = {scale, sum, other, 0};
+        if (column % 32 == 0) scales[column / 32] = {scale, scale * (half + other)}, second_sums[column / 32] = scale * other;
     }
 
     static DEVICE Chunk weights(const Matrix& m, u32 row, u32 column) {
@@ -52,15 +52,16 @@ struct Staged<Format, BATCH, true> {
     }
 
     DEVICE float add_dot(const Chunk& chunk, u32 column, float sum) const {
-        const float4 scale = scales[column / 32];
-        float exact[2];
-        UNROLL for (u32 half = 0; half < 2; half++) {
+        const auto [scale, total] = scales[column / 32];
+        auto exact = [&](u32 half, int rest) {
             const uint4 input = codes[half][column / 32];
             const u32* own = chunk.codes + 4 * half;
-            exact[half] = dot_bytes(own[0], input.x, dot_bytes(own[1], input.y, dot_bytes(own[2], input.z, dot_bytes(own[3], input.w, 0))));
-        }
-        sum = fmaf(chunk.bias[0], scale.y, fmaf(chunk.bias[1], scale.z, sum));
-        return fmaf(fmaf(chunk.scale[0], exact[0], chunk.scale[1] * exact[1]), scale.x, sum);
+            return dot_bytes(own[0], input.x, dot_bytes(own[1], input.y, dot_bytes(own[2], input.z, dot_bytes(own[3], input.w, rest))));
+        };
+        sum = fmaf(chunk.bias[0], total, sum);
+        if (chunk.is_even) return fmaf(chunk.scale[0] * exact(0, exact(1, 0)), scale, sum);
+        sum = fmaf(fmaf(chunk.bias[0], -1, chunk.bias[1]), second_sums[column / 32], sum);
+        return fmaf(fmaf(chunk.scale[0], exact(0, 0), chunk.scale[1] * exact(1, 0)), scale, sum);
     }
 };
 
@@ -82,6 +83,21 @@ struct Staged<Format, BATCH, false> {
     }
 };
 
+// Gives each lane its team's sum of the term at `threadIdx.x % COUNT`. While it has several terms, a lane
+// hands half of them to a neighbour. The order of the additions is the same for any `COUNT`.
+template <u32 COUNT>
+DEVICE float scattered_sum(float (&terms)[COUNT], u32 team) {
+    UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) {
+        const bool is_upper = threadIdx.x & distance;
+        UNROLL for (u32 at = 0; at + distance < COUNT; at += 2 * distance) {
+            const float low = terms[at], high = terms[at + distance];
+            terms[at] = (is_upper ? high : low) + exchange(is_upper ? low : high, distance);
+        }
+        if (distance >= COUNT) terms[0] = chosen(distance < team, terms[0] + exchange(terms[0], distance), terms[0]);
+    }
+    return terms[0];
+}
+
 template <class Format, bool BATCH>
 DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
     using Stage = Staged<Format, BATCH>;
@@ -96,11 +112,6 @@ DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
     const u32 warp_rows = WARP / team * ROWS, grid_rows = blocks * (VECTOR_THREADS / WARP) * warp_rows;
     const u32 warp_offset = thread / WARP * blocks * warp_rows, team_offset = threadIdx.y % (WARP / team) * ROWS;
     if (blockIdx.x >= blocks || blockIdx.x * warp_rows >= job.rows || first_input >= job.inputs) return;
-    auto each_input = [&](auto work) {
-        UNROLL for (u32 at = 0; at < INPUTS; at++) {
-            if (at == 0 || first_input + at < job.inputs) work(at);
-        }
-    };
     auto fetch = [&](u32 row) {
         if (row >= job.rows) return;
         const u8* start = Format::codes(job.matrix, row, 0);
@@ -110,26 +121,33 @@ DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
     // The weights travel while the inputs are awaited. A chosen expert's would only hold those up.
     if (job.choice == NONE) fetch(blockIdx.x * warp_rows + warp_offset);
     if (operand.norm != NONE) prefetch(l.vectors + operand.norm, 4 * operand.columns, thread, VECTOR_THREADS);
+    // The last input stands in for absent ones, since a branch for each would make the loads wait in turn.
     u32 inputs[INPUTS];
-    each_input([&](u32 at) { inputs[at] = operand.row_at(job.operand_row(l.tables, first_input + at)); });
+    UNROLL for (u32 at = 0; at < INPUTS; at++) inputs[at] = operand.row_at(job.operand_row(l.tables, min(first_input + at, job.inputs - 1)));
     await_inputs();
 
-    float scales[INPUTS];
     auto stage = [&](u32 start, u32 count, float (&squares)[INPUTS]) {
         __syncthreads();
         _Pragma("unroll 1") for (u32 column = 8 * thread; column < ceiling(count, 8 * WARP) * 8 * WARP; column += ROUND) {
             float4 quads[INPUTS][2] = {};
-            if (column < count) each_input([&](u32 at) { operand.octet(quads[at], l.scratch + inputs[at], l.vectors, start + column, squares[at]); });
-            each_input([&](u32 at) { staged[at].put(column, quads[at]); });
+            if (column < count) {
+                Operand::Sources sources[INPUTS];
+                UNROLL for (u32 at = 0; at < INPUTS; at++) sources[at] = operand.sources(l.scratch + inputs[at], l.vectors, start + column);
+                UNROLL for (u32 at = 0; at < INPUTS; at++) operand.octet(quads[at], sources[at], squares[at]);
+            }
+            UNROLL for (u32 at = 0; at < INPUTS; at++) staged[at].put(column, quads[at]);
         }
         __syncthreads();
     };
 
+    // A team's first lanes write an output each.
+    const u32 own_input = threadIdx.x / ROWS;
+    float scale = 0;
     for (u32 block_row = blockIdx.x * warp_rows; block_row < job.rows; block_row += grid_rows) {
         const u32 warp_row = block_row + warp_offset, own_row = warp_row + team_offset;
         const bool is_first = block_row < grid_rows;
         fetch(warp_row + grid_rows);
-        float sums[INPUTS][ROWS] = {}, squares[INPUTS] = {};
+        float sums[INPUTS * ROWS] = {}, squares[INPUTS] = {};
         for (u32 start = 0; start < operand.columns; start += PASS) {
             const u32 count = min(PASS, operand.columns - start);
             if (is_first || operand.columns > PASS) stage(start, count, squares);
@@ -139,32 +157,27 @@ DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
                     const u32 column = start + min(first + at / ROWS * STEP * team, count - STEP);
                     weights[at / ROWS][at % ROWS] = Stage::weights(job.matrix, min(own_row + at % ROWS, job.rows - 1), column);
                 }
-                each_input([&](u32 input) {
+                UNROLL for (u32 input = 0; input < INPUTS; input++) {
                     UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
                         // A branch here would make the compiler put off the load.
                         const u32 column = first + at / ROWS * STEP * team;
-                        float& sum = sums[input][at % ROWS];
+                        float& sum = sums[input * ROWS + at % ROWS];
                         const float next = staged[input].add_dot(weights[at / ROWS][at % ROWS], min(column, count - STEP), sum);
                         sum = chosen(column < count, next, sum);
                     }
-                });
+                }
             }
         }
         if (is_first) {
             operand.into_scales<VECTOR_THREADS>(squares);
-            UNROLL for (u32 at = 0; at < INPUTS; at++) scales[at] = squares[at] * job.own_scale();
+            UNROLL for (u32 at = 0; at < INPUTS; at++) scale = chosen(at == own_input, squares[at], scale);
+            scale *= job.own_scale();
         }
         if (warp_row >= job.rows) continue;
-        each_input([&](u32 at) {
-            // A team's first lanes write a row each.
-            float own = 0;
-            UNROLL for (u32 row = 0; row < ROWS; row++) {
-                const float sum = team_sum(sums[at][row], team);
-                if (threadIdx.x == row) own = sum;
-            }
-            const u32 row = own_row + threadIdx.x;
-            if (threadIdx.x >= ROWS || row >= job.rows) return;
-            l.scratch[job.output + (first_input + at) * job.stride + row] = fmaf(own, scales[at], job.bias_of(row));
-        });
+        const float sum = scattered_sum(sums, team);
+        const u32 row = own_row + threadIdx.x % ROWS, input = first_input + own_input;
+        if (own_input < INPUTS && input < job.inputs && row < job.rows) {
+            l.scratch[job.output + input * job.stride + row] = fmaf(sum, scale, job.bias_of(row));
+        }
     }
 }

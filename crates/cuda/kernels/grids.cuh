@@ -40,8 +40,7 @@ DEVICE void set_moved_octet(Chunk& chunk, u32 octet, u32 nibbles, bool down) {
 
 // Each half has the scale `unit` times an odd number.
 DEVICE Chunk odd_scales(Chunk chunk, float unit, u32 first, u32 second) {
-    chunk = chunk.scaled(unit * (2 * first + 1));
-    chunk.scale[1] = unit * (2 * second + 1);
+    chunk.scale[0] = unit * (2 * first + 1), chunk.scale[1] = unit * (2 * second + 1);
     return chunk;
 }
 

@@ -46,24 +46,34 @@ KERNEL(THREADS) summarize(const Launch<ShortlistParams, AnyShape> l) {
     own.peaks[own.number] = peak, own.weights[own.number] = faults > 0 ? -1 : weight;
 }
 
-// A chunk's rank is the number of those that beat it. Each warp also sums the weights as if its
-// chunk were the first, and the one that is keeps the sum.
-KERNEL(THREADS, 2) shortlist(const Launch<ShortlistParams, AnyShape> l) {
+// A chunk's rank is the number of those that beat it. The first one's warp also sums the weights.
+KERNEL(THREADS, 4) shortlist(const Launch<ShortlistParams, AnyShape> l) {
+    constexpr u32 DEPTH = 16;
     await_inputs();
     const OwnChunk own(l);
     if (own.number >= l.p.chunks) return;
     const float peak = own.peaks[own.number];
-    float beaten = 0, total = 0, faults = 0;
-    auto summary = [&](u32 other) { return float2{own.peaks[other], own.weights[other]}; };
-    each_loaded<16>(own.lane, l.p.chunks, WARP, summary, [&](float2 it, u32 other, bool counts) {
-        beaten += counts & ((it.x > peak) | ((it.x == peak) & (other < own.number)));
-        total += chosen(counts, it.y * __expf(it.x - peak), 0), faults += it.y < 0;
-    });
-    const u32 rank = team_sum(beaten);
-    if (rank >= LISTED) return;
-    total = team_sum(total), faults = team_sum(faults);
+    auto peak_of = [&](u32 other) { return own.peaks[other]; };
+    u32 rank = 0;
+    // Most chunks are soon seen to be out of the list.
+    _Pragma("unroll 1") for (u32 start = 0; start < l.p.chunks; start += DEPTH * WARP) {
+        float beaten = 0;
+        each_loaded<DEPTH>(start + own.lane, min(start + DEPTH * WARP, l.p.chunks), WARP, peak_of, [&](float it, u32 other, bool counts) {
+            beaten += counts & ((it > peak) | ((it == peak) & (other < own.number)));
+        });
+        rank += team_sum(beaten);
+        if (rank >= LISTED) return;
+    }
     float *output = l.scratch + l.p.output + blockIdx.y * l.p.stride, *listed = output + 1 + rank * (1 + CHUNK);
-    if (own.lane == 0 && rank == 0) output[0] = faults > 0 ? -1 : total;
     if (own.lane == 0) listed[0] = own.number;
     UNROLL for (u32 at = 0; at < CHUNK / WARP; at++) listed[1 + at * WARP + own.lane] = own.logits[at];
+    if (rank > 0) return;
+
+    float total = 0, faults = 0;
+    auto summary = [&](u32 other) { return float2{own.peaks[other], own.weights[other]}; };
+    each_loaded<DEPTH>(own.lane, l.p.chunks, WARP, summary, [&](float2 it, u32, bool counts) {
+        total += chosen(counts, it.y * __expf(it.x - peak), 0), faults += it.y < 0;
+    });
+    total = team_sum(total), faults = team_sum(faults);
+    if (own.lane == 0) output[0] = faults > 0 ? -1 : total;
 }

@@ -28,13 +28,22 @@ struct Operand : OperandParams {
         return start + row * columns * (up ? 2 : 1);
     }
 
-    // Eight values of a row. A norm's own scale is left out, and their squares are summed for it.
-    DEVICE void octet(float4 (&quads)[2], const float* row, const float* vectors, u32 column, float& squares) const {
+    // What eight values of a row are made from: themselves and a norm's weights, or gates and up values.
+    struct Sources {
+        float4 a, b, c, d;
+    };
+
+    DEVICE Sources sources(const float* row, const float* vectors, u32 column) const {
         const float* first = row + (up == 1 ? 2 * column : column);
         const float* second = up == 1 ? first + 8 : up ? first + up : vectors + norm + column;
-        const float4 a = as<float4>(first), b = as<float4>(first + 4);
-        float4 c = {1, 1, 1, 1}, d = c;
-        if (up || norm != NONE) c = as<float4>(second), d = as<float4>(second + 4);
+        Sources it = {as<float4>(first), as<float4>(first + 4), {1, 1, 1, 1}, {1, 1, 1, 1}};
+        if (up || norm != NONE) it.c = as<float4>(second), it.d = as<float4>(second + 4);
+        return it;
+    }
+
+    // Those values. A norm's own scale is left out, and their squares are summed for it.
+    DEVICE void octet(float4 (&quads)[2], const Sources& sources, float& squares) const {
+        const auto [a, b, c, d] = sources;
         if (up == 0) {
             squares += dot(a, a) + dot(b, b);
             quads[0] = a * c, quads[1] = b * d;

@@ -86,6 +86,7 @@ struct AttentionParams {
     Offset rows;
     u32 row_count;
     u32 consecutive;
+    u32 shares_splits;
     u32 ring_tiles;
     u32 max_splits;
     f32 scale;

@@ -12,12 +12,12 @@ KERNEL(THREADS) materialize(const Launch<MaterializeParams, AnyShape> l) {
     float4 quads[2];
     float scale[1] = {}, unused = 0;
     for (u32 at = 8 * threadIdx.x; at < operand.columns && operand.norm != NONE; at += 8 * THREADS) {
-        operand.octet(quads, row, l.vectors, at, scale[0]);
+        operand.octet(quads, operand.sources(row, l.vectors, at), scale[0]);
     }
     operand.into_scales<THREADS>(scale);
     uint4* target = &as<uint4>(l.scratch + l.p.output + blockIdx.x * operand.columns);
     for (u32 octet = threadIdx.x; octet < operand.columns / 8; octet += THREADS) {
-        operand.octet(quads, row, l.vectors, 8 * octet, unused);
+        operand.octet(quads, operand.sources(row, l.vectors, 8 * octet), unused);
         const Split split(quads[0] * (scale[0] / HEADROOM), quads[1] * (scale[0] / HEADROOM));
         target[octet] = split.parts[0], target[operand.columns / 8 + octet] = split.parts[1];
     }

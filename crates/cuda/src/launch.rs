@@ -145,13 +145,9 @@ fn vector_geometry(
     multiprocessors: u32,
 ) -> ([u32; 3], [u32; 2]) {
     const THREADS: u32 = 512;
-    let (step, team_rows, block_inputs) = match (format.block(), inputs) {
-        (1, _) => (4, 1, 2),
-        (_, 1) => (32, 2, 1),
-        _ => (32, 4, 4),
-    };
-    // Each lane of a team should have some four steps along a row.
-    let team = (params.operand.columns / step).div_ceil(4).next_power_of_two().clamp(8, 32);
+    let (step, team_rows, block_inputs) = if format.block() == 1 { (4, 1, 2) } else { (32, 2, 4) };
+    // A lane loads three steps along a row at once.
+    let team = (params.operand.columns / step).div_ceil(3).next_power_of_two().clamp(8, 32);
     let (warps, batches) = (rows.div_ceil(32 / team * team_rows), inputs.div_ceil(block_inputs));
     let room = if inputs == 1 { 2 * multiprocessors } else { multiprocessors };
     let share = room as f32 * rows as f32 / (batches * params.all_rows) as f32;
@@ -177,7 +173,7 @@ fn geometry(
             let rows = if format.block() == 1 { 64 } else { 128 };
             return ([x.div_ceil(rows), y.div_ceil(64), z], [128, 1]);
         }
-        Kernel::Attention(heads, params) if params.consecutive != 0 => {
+        Kernel::Attention(heads, params) if params.consecutive | params.shares_splits != 0 => {
             [x, (y * heads.group() as u32).div_ceil(16), z]
         }
         Kernel::DeltaRule(..) | Kernel::Summarize(_) | Kernel::Shortlist(_) => {

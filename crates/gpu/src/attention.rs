@@ -19,10 +19,23 @@ struct Strip {
     spans: Vec<Span>,
     /// Of its [`AttentionRow`]s.
     table: Offset,
+    /// Whether it has decoded rows that can read the cache together, as drafted ones do.
+    shares_splits: bool,
     queries: Offset,
     keys: Offset,
     values: Offset,
     output: Offset,
+}
+
+/// Whether these consecutive rows, if they are cut into splits together, each keep their own, and so their bits.
+fn share_splits(rows: &[AttentionRow]) -> bool {
+    let [first, .., last] = rows else { return false };
+    let first_tile = |row: &AttentionRow| row.start / TILE as u32;
+    let tiles = last.end.div_ceil(TILE as u32) - first_tile(first);
+    rows.iter().all(|row| {
+        row.split_tiles == tiles.div_ceil(MAX_SPLITS as u32)
+            && (first_tile(row) - first_tile(first)).is_multiple_of(row.split_tiles)
+    })
 }
 
 impl MixerInput<'_> {
@@ -47,6 +60,7 @@ impl MixerInput<'_> {
                 let table =
                     Vec::from_iter(spans.iter().flat_map(|span| self.rows(attention, span)));
                 Strip {
+                    shares_splits: spans.len() == 1 && share_splits(&table),
                     table: recorder.table(&table),
                     queries: queries + skipped * attention.query.rows,
                     keys: keys + skipped * shape.kv_width(),
@@ -88,7 +102,7 @@ impl MixerInput<'_> {
 
     fn attend(&self, attention: &Attention, recorder: &mut Recorder, strip: Strip) {
         let Self { cache, batch, kv, .. } = *self;
-        let Strip { rows: strip, spans, table: rows, queries, output, .. } = strip;
+        let Strip { rows: strip, spans, table: rows, shares_splits, queries, output, .. } = strip;
         let (heads, ring_tiles, cache) =
             (attention.shape, kv.ring_tiles(cache), Some(kv.buffer(cache)));
         // A prefill has a dispatch for each sequence. Decode takes any sequences together, and
@@ -110,6 +124,7 @@ impl MixerInput<'_> {
                 rows: rows + skipped * size_of::<AttentionRow>() / 4,
                 row_count: group.len() as u32,
                 consecutive: (batch.phase == Phase::Prefill).into(),
+                shares_splits: shares_splits.into(),
                 ring_tiles: ring_tiles as u32,
                 max_splits: max_splits as u32,
                 scale: attention.score_scale,

@@ -185,8 +185,10 @@ shared_structs! {
         /// A table of [`AttentionRow`].
         rows: Offset,
         row_count: u32,
-        /// Whether the rows are consecutive positions of one sequence, and so can share loads.
+        /// Whether the rows are consecutive positions of one prompt, and so can share loads.
         consecutive: u32,
+        /// Whether they are decoded ones that may do so too, on a device where that keeps their bits.
+        shares_splits: u32,
         ring_tiles: u32,
         /// The splits that `partials` has for each query head.
         max_splits: u32,

@@ -90,7 +90,8 @@ fn attention() -> Vec<Case> {
             output_norm: Some(model.norm(40)),
             ..it
         })
-        .of(400),
+        // The decoded rows' windows begin in two tiles, and end in two.
+        .of(446),
         case("keys for values", [8, 1, 512], |model, it| {
             model.spec.ropes[0].frequencies.truncate(64);
             Attention { value: None, value_norm: true, key_norm: Some(model.norm(512)), ..it }

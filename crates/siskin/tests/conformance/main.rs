@@ -9,7 +9,7 @@ use std::sync::Arc;
 use siskin_cpu::{Cpu, Isa};
 use siskin_cuda::Card;
 use siskin_engine::{
-    Backend, Engine, Executor, InputSpan, LOGIT_ROWS, Phase, Plan, PlanRequest, Shortlist,
+    Backend, Engine, Executor, InputSpan, KvCache, LOGIT_ROWS, Phase, Plan, PlanRequest, Shortlist,
 };
 use siskin_gpu::{Adapter, Gpu};
 use siskin_model::synthetic::{Synthetic, VOCABULARY};
@@ -26,7 +26,7 @@ const F32: f64 = 2e-5;
 const F16: f64 = 5e-3;
 const INT8: f64 = 4e-2;
 
-const DECODED: usize = 3;
+const DECODED: usize = LOGIT_ROWS;
 /// The rows of a prompt whose logits are compared.
 const COMPARED: usize = 72;
 
@@ -92,19 +92,16 @@ fn check_shortlists(open: impl Fn(Arc<Spec>) -> Gpu) {
     }
 }
 
-/// By phase.
+/// By phase. A row that is decoded alone must also have the bits that it has among drafted ones.
 fn worst_errors<B: Backend>(case: &Case, open: impl Fn(Arc<Spec>) -> B) -> [f64; 2] {
     let (mut engine, _folder) = load(&case.model, case.prompt_tokens + DECODED, open);
-    let chunk = engine.plan().chunk;
-
     let mut random = fastrand::Rng::with_seed(1);
     let tokens =
         Vec::from_iter((0..case.prompt_tokens + DECODED).map(|_| random.u32(..VOCABULARY as u32)));
     let (prompt, rest) = tokens.split_at(case.prompt_tokens);
-    let steps = (prompt.chunks(chunk).map(|tokens| (Phase::Prefill, tokens)))
-        .chain(rest.chunks(1).map(|tokens| (Phase::Decode, tokens)));
+    let steps = prompt.chunks(engine.plan().chunk).map(|tokens| (Phase::Prefill, tokens));
     let (mut reference, mut worst) = (Reference::new(&case.model), [0.0f64; 2]);
-    for (phase, tokens) in steps {
+    for (phase, tokens) in steps.chain([(Phase::Decode, rest)]) {
         engine.step(phase, &[InputSpan { sequence: 0, tokens }]).unwrap();
         let expected = Vec::from_iter(tokens.iter().map(|&token| reference.logits(token as usize)));
         let rows =
@@ -115,6 +112,15 @@ fn worst_errors<B: Backend>(case: &Case, open: impl Fn(Arc<Spec>) -> B) -> [f64;
                 worst[phase as usize] = worst[phase as usize].max(error);
             }
         }
+    }
+
+    let together = engine.logits(&Vec::from_iter(1..DECODED as u32)).unwrap().to_vec();
+    engine.rewind(0, prompt.len() + 1);
+    let mut together = &together[..];
+    for tokens in [&rest[1..2], &rest[2..5], &rest[5..7], &rest[7..]] {
+        engine.step(Phase::Decode, &[InputSpan { sequence: 0, tokens }]).unwrap();
+        let apart = engine.logits(&Vec::from_iter(0..tokens.len() as u32)).unwrap();
+        assert!(*apart == *together.split_off(..apart.len()).unwrap(), "{}", case.name);
     }
     worst
 }

@@ -81,6 +81,7 @@ struct AttentionParams {
     rows: Offset,
     row_count: u32,
     consecutive: u32,
+    shares_splits: u32,
     ring_tiles: u32,
     max_splits: u32,
     scale: f32,

@@ -18,7 +18,8 @@ use crate::{ErrorKind, Result};
 /// More than one tile of the KV cache, and of a matmul's inputs.
 const PROMPT_TOKENS: usize = 70;
 const COMPARED_ROWS: [u32; 8] = [0, 7, 16, 31, 33, 50, 64, 69];
-const DECODED_TOKENS: usize = 2;
+/// One alone, and then some together, as drafts are.
+const DECODED_TOKENS: usize = 4;
 /// So large that a shortlist leaves most of it out.
 const WIDE_VOCABULARY: usize = 20_000;
 /// The most that a row of logits may differ, as a share of its length. With quantized weights,
@@ -161,8 +162,8 @@ impl Block {
 fn logits(model: &Synthetic, backend: Box<dyn AnyBackend>) -> Result<Vec<f32>> {
     let mut trial = Trial::new(model, backend, PROMPT_TOKENS + DECODED_TOKENS)?;
     let mut logits = trial.step(Phase::Prefill, PROMPT_TOKENS, &COMPARED_ROWS)?.to_vec();
-    for _ in 0..DECODED_TOKENS {
-        logits.extend(trial.step(Phase::Decode, 1, &[0])?);
+    for rows in [&[0][..], &[0, 1, 2]] {
+        logits.extend(trial.step(Phase::Decode, rows.len(), rows)?);
     }
     Ok(logits)
 }
