@@ -15,7 +15,9 @@ pub fn workgroups(
     tuning: Tuning,
 ) -> [u32; 3] {
     let [wide, high] = match kernel {
-        Kernel::Gemv(format, params) => [gemv_rows(format, params, tuning), 1],
+        Kernel::Gemv(format, params) => {
+            return [y, x.div_ceil(gemv_rows(format, params, tuning)), z];
+        }
         Kernel::Attention(..) => [1, rows(&kernel)],
         Kernel::Gemm(format, _) => match matrices(format, tuning) {
             Some(Matrices { side, .. }) => [8 * side, 4 * side],
@@ -36,7 +38,8 @@ pub fn workgroups(
     [x.div_ceil(wide), y.div_ceil(high), z]
 }
 
-/// The rows of a prompt that share a workgroup of attention, and so its loads.
+/// The rows of a prompt that share a workgroup of attention, and so its loads. Decoded rows keep to the
+/// pipeline for one, since a compiler may round differently in another.
 pub fn rows(kernel: &Kernel) -> u32 {
     match kernel {
         Kernel::Attention(heads, params) if params.consecutive != 0 => {

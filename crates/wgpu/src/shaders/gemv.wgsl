@@ -1,6 +1,8 @@
 // A workgroup multiplies some rows by one input, which it first norms or gates into shared memory.
 // Each team takes ROWS rows in a round. Its threads take turns along them, a run of RUN octets each,
 // and load for TURNS of those at once.
+//
+// Adjacent workgroups have the same rows and different inputs, so all but one find the weights in the cache.
 
 var<immediate> p: MatmulParams;
 
@@ -60,17 +62,17 @@ fn main(
     let octets = p.operand.columns / 8;
     let team = select(TEAM, SMALL_TEAM, p.operand.columns <= SHORT_ROW);
     let round_rows = THREADS / team * ROWS;
-    if group.y >= job.inputs {
+    if group.x >= job.inputs {
         return;
     }
-    let input = operand_at(operand_row(job, group.y));
+    let input = operand_at(operand_row(job, group.x));
     var scale = 1.0;
-    for (var round = group.x; round * round_rows < job.weights.rows; round += groups.x) {
+    for (var round = group.y; round * round_rows < job.weights.rows; round += groups.y) {
         let row = round * round_rows + thread / team * ROWS;
         var sums = vec4(0.0);
         for (var start = 0u; start < octets; start += PASS) {
             let runs = min(PASS, octets - start) / RUN;
-            if round == group.x || octets > PASS {
+            if round == group.y || octets > PASS {
                 workgroupBarrier();
                 stage(thread, input, start, RUN * runs);
                 workgroupBarrier();
@@ -82,13 +84,13 @@ fn main(
                 }
             }
         }
-        if round == group.x {
+        if round == group.y {
             scale = operand_scale(thread);
         }
         sums = team_sums(thread, team, sums) * scale;
         if thread % team == 0 {
             @unroll for (var own = 0u; own < ROWS; own++) {
-                write_output(job, group.y, row + own, sums[own]);
+                write_output(job, group.x, row + own, sums[own]);
             }
         }
     }
