@@ -23,7 +23,8 @@ const DRIFT_RATE: f64 = 0.004;
 const LONGEST_RUN: usize = 24;
 /// After this many steps without it, the model's drafter guesses one token, to tell how good it is now.
 const LONGEST_REST: usize = 8;
-/// A draft must promise this much more than it costs, since both are estimates.
+/// To draft at all must promise this much more than it costs, since both are estimates. Near the best
+/// depth, a row more or less matters little.
 const MARGIN: f64 = 1.2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,18 +65,19 @@ impl Estimates {
 
     /// How many tokens of each draft to verify, with `most` in all, and the speed that this promises. A
     /// draft is the length of its match, and its own. It adds the likeliest next token for as long as
-    /// that raises the expected tokens a second by the `margin`.
+    /// that raises the expected tokens a second, and the first only if it clears the `margin`.
     fn depths(&self, drafts: &[[usize; 2]], most: usize, margin: f64) -> (Vec<usize>, f64) {
         let mut depths = vec![0; drafts.len()];
         // The chance that all of a draft so far is right.
         let mut chances = vec![1.0; drafts.len()];
         let (mut tokens, mut time) = (drafts.len() as f64, 1.0);
-        for _ in 0..most {
+        for row in 0..most {
             let open = (0..drafts.len()).filter(|&at| depths[at] < drafts[at][1]);
             let next = open.map(|at| {
                 (at, chances[at] * self.acceptance[self.longest.min(drafts[at][0] + depths[at])])
             });
             let Some((at, chance)) = next.max_by(|a, b| a.1.total_cmp(&b.1)) else { break };
+            let margin = if row == 0 { margin } else { margin.min(1.0) };
             if chance / self.row_cost < margin * tokens / time {
                 break;
             }
