@@ -151,9 +151,11 @@ DEVICE Chunk with_pair(Chunk chunk, const u8* block, u32 pair) {
 }
 
 // ggml's types, whose blocks hold their own scales. `Type::decode` takes a block and a chunk in it.
-template <class Type, u32 CHUNKS, u32 BYTES>
+template <class Type, u32 CHUNKS, u32 BYTES, bool LOOKS_UP = false>
 struct Ggml {
     static constexpr bool QUANTIZED = true;
+    // Whether a lane has the registers to decode three steps of its rows at once.
+    static constexpr bool IS_LIGHT = !LOOKS_UP;
 
     static DEVICE const u8* codes(const Matrix& m, u32 row, u32 column) {
         return m.codes + u64(row * (m.columns / 32 / CHUNKS) + column / 32 / CHUNKS) * BYTES;
@@ -221,13 +223,13 @@ struct Q8_0 : Ggml<Q8_0, 1, 34> {
     }
 };
 
-struct IQ4_NL : Ggml<IQ4_NL, 1, 18> {
+struct IQ4_NL : Ggml<IQ4_NL, 1, 18, true> {
     static DEVICE Chunk decode(Small<18> block, u32) {
         return iq4(nibbles(block.words + 1)).scaled(block.half());
     }
 };
 
-struct MXFP4 : Ggml<MXFP4, 1, 17> {
+struct MXFP4 : Ggml<MXFP4, 1, 17, true> {
     static DEVICE Chunk decode(Small<17> block, u32) {
         return mxfp4(nibbles(block.words + 1), block.words[0] & 255);
     }
@@ -283,7 +285,7 @@ struct Q6_K : Ggml<Q6_K, 8, 210> {
     }
 };
 
-struct IQ4_XS : Ggml<IQ4_XS, 8, 136> {
+struct IQ4_XS : Ggml<IQ4_XS, 8, 136, true> {
     static DEVICE Chunk decode(const u8* block, u32 at) {
         u32 words[4];
         load<4>(words, block + 8 + 16 * at);
@@ -310,7 +312,7 @@ DEVICE float from_fp8(u32 code) {
     return 256 * from_half((code & 127) << 7 | (code & 128) << 8);
 }
 
-struct NVFP4 : Ggml<NVFP4, 2, 36> {
+struct NVFP4 : Ggml<NVFP4, 2, 36, true> {
     static DEVICE Chunk decode(const u8* block, u32 at) {
         u32 words[4];
         load<4>(words, block + 4 + 16 * at);
@@ -325,7 +327,7 @@ struct NVFP4 : Ggml<NVFP4, 2, 36> {
 // The formats of safetensors files, whose codes have a plane of their own.
 template <u32 BITS>
 struct Planar {
-    static constexpr bool QUANTIZED = BITS <= 8;
+    static constexpr bool QUANTIZED = BITS <= 8, IS_LIGHT = false;
 
     static DEVICE const u8* codes(const Matrix& m, u32 row, u32 column) {
         return m.codes + (u64(row) * m.columns + column) * BITS / 8;

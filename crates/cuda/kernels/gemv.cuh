@@ -13,14 +13,14 @@ constexpr u32 VECTOR_THREADS = 512;
 constexpr u32 ROUND = 8 * VECTOR_THREADS;
 
 // `PASS` columns of one of a block's `INPUTS`. A lane loads `DEPTH` steps of its `ROWS` at once, since
-// it mostly waits for memory.
+// it mostly waits for memory. The depth changes no sum.
 template <class Format, bool BATCH, bool = Format::QUANTIZED>
 struct Staged;
 
 // Signed bytes, with a scale for each chunk.
 template <class Format, bool BATCH>
 struct Staged<Format, BATCH, true> {
-    static constexpr u32 INPUTS = BATCH ? 4 : 1, PASS = 8192, STEP = 32, ROWS = 2, DEPTH = 3;
+    static constexpr u32 INPUTS = BATCH ? 4 : 1, PASS = 8192, STEP = 32, ROWS = 2, DEPTH = 2;
     // Halves of chunks lie apart, so that a warp's loads meet no bank twice.
     uint4 codes[2][PASS / 32];
     // A chunk's scale and its sum, and the sum of its second half.
@@ -98,10 +98,31 @@ DEVICE float scattered_sum(float (&terms)[COUNT], u32 team) {
     return terms[0];
 }
 
+// Adds a lane's products for the `count` columns that are staged, which begin at `start`.
+template <u32 DEPTH, class Stage, u32 INPUTS, u32 SUMS>
+DEVICE void add_products(float (&sums)[SUMS], const Stage (&staged)[INPUTS], const Matrix& m, u32 row, u32 start, u32 count) {
+    constexpr u32 STEP = Stage::STEP, ROWS = Stage::ROWS;
+    const u32 stride = STEP * blockDim.x;
+    _Pragma("unroll 1") for (u32 first = STEP * threadIdx.x; first < count; first += DEPTH * stride) {
+        auto column_of = [&](u32 at) { return first + at / ROWS * stride; };
+        decltype(Stage::weights(m, 0, 0)) weights[DEPTH * ROWS];
+        UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
+            weights[at] = Stage::weights(m, min(row + at % ROWS, m.rows - 1), start + min(column_of(at), count - STEP));
+        }
+        UNROLL for (u32 input = 0; input < INPUTS; input++) {
+            UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
+                // A branch here would make the compiler put off the load.
+                float& sum = sums[input * ROWS + at % ROWS];
+                sum = chosen(column_of(at) < count, staged[input].add_dot(weights[at], min(column_of(at), count - STEP), sum), sum);
+            }
+        }
+    }
+}
+
 template <class Format, bool BATCH>
 DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
     using Stage = Staged<Format, BATCH>;
-    constexpr u32 INPUTS = Stage::INPUTS, PASS = Stage::PASS, STEP = Stage::STEP, ROWS = Stage::ROWS, DEPTH = Stage::DEPTH;
+    constexpr u32 INPUTS = Stage::INPUTS, PASS = Stage::PASS, STEP = Stage::STEP, ROWS = Stage::ROWS;
     __shared__ Stage staged[INPUTS];
     const Operand operand{l.p.operand};
     const Job job(l, l.p.jobs, blockIdx.z, operand.columns);
@@ -151,21 +172,11 @@ DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
         for (u32 start = 0; start < operand.columns; start += PASS) {
             const u32 count = min(PASS, operand.columns - start);
             if (is_first || operand.columns > PASS) stage(start, count, squares);
-            _Pragma("unroll 1") for (u32 first = STEP * threadIdx.x; first < count && warp_row < job.rows; first += DEPTH * STEP * team) {
-                decltype(Stage::weights(job.matrix, 0, 0)) weights[DEPTH][ROWS];
-                UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
-                    const u32 column = start + min(first + at / ROWS * STEP * team, count - STEP);
-                    weights[at / ROWS][at % ROWS] = Stage::weights(job.matrix, min(own_row + at % ROWS, job.rows - 1), column);
-                }
-                UNROLL for (u32 input = 0; input < INPUTS; input++) {
-                    UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
-                        // A branch here would make the compiler put off the load.
-                        const u32 column = first + at / ROWS * STEP * team;
-                        float& sum = sums[input * ROWS + at % ROWS];
-                        const float next = staged[input].add_dot(weights[at / ROWS][at % ROWS], min(column, count - STEP), sum);
-                        sum = chosen(column < count, next, sum);
-                    }
-                }
+            if (warp_row >= job.rows) continue;
+            if (Format::IS_LIGHT && ceiling(count, STEP * team) == 3) {
+                add_products<3>(sums, staged, job.matrix, own_row, start, count);
+            } else {
+                add_products<Stage::DEPTH>(sums, staged, job.matrix, own_row, start, count);
             }
         }
         if (is_first) {

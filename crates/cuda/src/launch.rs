@@ -146,7 +146,7 @@ fn vector_geometry(
 ) -> ([u32; 3], [u32; 2]) {
     const THREADS: u32 = 512;
     let (step, team_rows, block_inputs) = if format.block() == 1 { (4, 1, 2) } else { (32, 2, 4) };
-    // A lane loads three steps along a row at once.
+    // A lane loads up to three steps along a row at once.
     let team = (params.operand.columns / step).div_ceil(3).next_power_of_two().clamp(8, 32);
     let (warps, batches) = (rows.div_ceil(32 / team * team_rows), inputs.div_ceil(block_inputs));
     let room = if inputs == 1 { 2 * multiprocessors } else { multiprocessors };
