@@ -90,6 +90,8 @@ inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
     return __funnelshift_rc(low, high, shift % 32);
 }
 
+inline int __clz(unsigned word) { return word == 0 ? 32 : __builtin_clz(word); }
+
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const auto bytes = static_cast<unsigned long long>(high) << 32 | low;
     unsigned word = 0;

@@ -40,6 +40,8 @@ struct Chunk {
 };
 
 constexpr u32 ONES = 0x01010101;
+// A decoder takes a column, and a number of spans of this many to go on by.
+constexpr u32 SPAN = 256;
 
 DEVICE float float_at(Float type, const u8* plane, u32 index) {
     if (type == F32) return as<float>(plane + 4ull * index);
@@ -150,6 +152,17 @@ DEVICE Chunk with_pair(Chunk chunk, const u8* block, u32 pair) {
     return chunk.scaled(from_half(words[0]) * scale, -from_half(words[0] >> 16) * least);
 }
 
+// A block's address, of which `ahead` is a multiple of eight. The blocks that a lane loads at once differ
+// only in that, and so share the work on the rest.
+struct Block {
+    const u8* base;
+    u32 ahead;
+
+    DEVICE operator const u8*() const {
+        return base + ahead;
+    }
+};
+
 // ggml's types, whose blocks hold their own scales. `Type::decode` takes a block and a chunk in it.
 template <class Type, u32 CHUNKS, u32 BYTES, bool LOOKS_UP = false>
 struct Ggml {
@@ -161,8 +174,12 @@ struct Ggml {
         return m.codes + u64(row * (m.columns / 32 / CHUNKS) + column / 32 / CHUNKS) * BYTES;
     }
 
-    static DEVICE Chunk chunk(const Matrix& m, u32 row, u32 column) {
-        return Type::decode(codes(m, row, column), column / 32 % CHUNKS);
+    static DEVICE Block block(const Matrix& m, u32 row, u32 column, u32 spans) {
+        return {codes(m, row, column), spans * (SPAN / 32 / CHUNKS * BYTES)};
+    }
+
+    static DEVICE Chunk chunk(const Matrix& m, u32 row, u32 column, u32 spans = 0) {
+        return Type::decode(block(m, row, column, spans), column / 32 % CHUNKS);
     }
 };
 
@@ -172,14 +189,14 @@ struct Small {
     static constexpr u32 HEAD = BYTES % 4 ? BYTES % 4 : 4, WORDS = (BYTES - HEAD) / 4 + 1;
     u32 words[WORDS];
 
-    DEVICE Small(const u8* block) {
+    DEVICE Small(Block block) {
         if constexpr (HEAD == 4) {
             load<4>(words, block);
         } else {
             // Loads of two words are quicker, but would pass the end of a block with an even number.
             constexpr u32 EXTRA = WORDS % 2, ALIGNMENT = 4 << EXTRA;
-            u32 skew = reinterpret_cast<u64>(block) % ALIGNMENT, around[WORDS + EXTRA];
-            load<ALIGNMENT>(around, block - skew);
+            u32 skew = reinterpret_cast<u64>(block.base) % ALIGNMENT, around[WORDS + EXTRA];
+            load<ALIGNMENT>(around, block.base - skew + block.ahead);
             auto word = [&](u32 at) { return skew & 4 ? around[at + EXTRA] : around[at]; };
             words[0] = word(0) >> skew % 4 * 8;
             UNROLL for (u32 at = 1; at < WORDS; at++) words[at] = __funnelshift_rc(word(at - 1), word(at), 8 * (skew % 4 + HEAD));
@@ -336,7 +353,8 @@ struct Planar {
 
 template <u32 BITS>
 struct Affine : Planar<BITS> {
-    static DEVICE Chunk chunk(const Matrix& m, u32 row, u32 column) {
+    static DEVICE Chunk chunk(const Matrix& m, u32 row, u32 column, u32 spans = 0) {
+        column += spans * SPAN;
         u32 group = (row * (m.columns / 32) + column / 32) >> m.groups.shift;
         float scale = float_at(m.groups.scales, m.scales, group), bias = float_at(m.groups.scales, m.biases, group);
         Chunk chunk = stream<BITS>(Planar<BITS>::codes(m, row, column));
@@ -349,7 +367,8 @@ struct Affine : Planar<BITS> {
 };
 
 struct Mxfp4 : Planar<4> {
-    static DEVICE Chunk chunk(const Matrix& m, u32 row, u32 column) {
+    static DEVICE Chunk chunk(const Matrix& m, u32 row, u32 column, u32 spans = 0) {
+        column += spans * SPAN;
         return mxfp4(stream<4>(codes(m, row, column)), m.scales[row * (m.columns / 32) + column / 32]);
     }
 };

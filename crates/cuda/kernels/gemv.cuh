@@ -47,8 +47,9 @@ struct Staged<Format, BATCH, true> {
         if (column % 32 == 0) scales[column / 32] = {scale, scale * (half + other)}, second_sums[column / 32] = scale * other;
     }
 
-    static DEVICE Chunk weights(const Matrix& m, u32 row, u32 column) {
-        return Format::chunk(m, row, column);
+    // Those of a lane that has gone on from `column` by some steps of its team.
+    static DEVICE Chunk weights(const Matrix& m, u32 row, u32 column, u32 steps) {
+        return Format::chunk(m, row, column, steps * (blockDim.x / (SPAN / STEP)));
     }
 
     DEVICE float add_dot(const Chunk& chunk, u32 column, float sum) const {
@@ -74,8 +75,8 @@ struct Staged<Format, BATCH, false> {
         values[column / 4] = quads[0], values[column / 4 + 1] = quads[1];
     }
 
-    static DEVICE float4 weights(const Matrix& m, u32 row, u32 column) {
-        return Format::quad(m, row, column);
+    static DEVICE float4 weights(const Matrix& m, u32 row, u32 column, u32 steps) {
+        return Format::quad(m, row, column + steps * blockDim.x * STEP);
     }
 
     DEVICE float add_dot(float4 weights, u32 column, float sum) const {
@@ -104,16 +105,20 @@ DEVICE void add_products(float (&sums)[SUMS], const Stage (&staged)[INPUTS], con
     constexpr u32 STEP = Stage::STEP, ROWS = Stage::ROWS;
     const u32 stride = STEP * blockDim.x;
     _Pragma("unroll 1") for (u32 first = STEP * threadIdx.x; first < count; first += DEPTH * stride) {
-        auto column_of = [&](u32 at) { return first + at / ROWS * stride; };
-        decltype(Stage::weights(m, 0, 0)) weights[DEPTH * ROWS];
+        // A step past the end repeats the last. The stride is a power of two.
+        const u32 last = (count - 1 - first) >> (31 - __clz(stride));
+        u32 steps[DEPTH];
+        UNROLL for (u32 at = 0; at < DEPTH; at++) steps[at] = min(at, last);
+        auto counts = [&](u32 at) { return first + at / ROWS * stride < count; };
+        decltype(Stage::weights(m, 0, 0, 0)) weights[DEPTH * ROWS];
         UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
-            weights[at] = Stage::weights(m, min(row + at % ROWS, m.rows - 1), start + min(column_of(at), count - STEP));
+            weights[at] = Stage::weights(m, min(row + at % ROWS, m.rows - 1), start + first, steps[at / ROWS]);
         }
         UNROLL for (u32 input = 0; input < INPUTS; input++) {
             UNROLL for (u32 at = 0; at < DEPTH * ROWS; at++) {
                 // A branch here would make the compiler put off the load.
                 float& sum = sums[input * ROWS + at % ROWS];
-                sum = chosen(column_of(at) < count, staged[input].add_dot(weights[at], min(column_of(at), count - STEP), sum), sum);
+                sum = chosen(counts(at), staged[input].add_dot(weights[at], first + steps[at / ROWS] * stride, sum), sum);
             }
         }
     }
@@ -173,7 +178,7 @@ DEVICE void multiply_vectors(const Launch<MatmulParams, Groups>& l) {
             const u32 count = min(PASS, operand.columns - start);
             if (is_first || operand.columns > PASS) stage(start, count, squares);
             if (warp_row >= job.rows) continue;
-            if (Format::IS_LIGHT && ceiling(count, STEP * team) == 3) {
+            if (Format::IS_LIGHT && count > 2 * STEP * team && count <= 3 * STEP * team) {
                 add_products<3>(sums, staged, job.matrix, own_row, start, count);
             } else {
                 add_products<Stage::DEPTH>(sums, staged, job.matrix, own_row, start, count);

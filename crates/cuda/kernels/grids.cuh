@@ -10,8 +10,8 @@ constexpr u32 IQ2_LEVELS = 0x002b1908;
 // `Type::decode` also takes the grid.
 template <class Type, u32 BYTES>
 struct Gridded : Ggml<Type, 8, BYTES, true> {
-    static DEVICE Chunk chunk(const Matrix& m, u32 row, u32 column) {
-        return Type::decode(Gridded::codes(m, row, column), column / 32 % 8, m.grid);
+    static DEVICE Chunk chunk(const Matrix& m, u32 row, u32 column, u32 spans = 0) {
+        return Type::decode(Gridded::block(m, row, column, spans), column / 32 % 8, m.grid);
     }
 };
 
