@@ -3,6 +3,7 @@
 //! Each token is still sampled from the model's own logits, in order, and a draft is kept only while
 //! it agrees. So drafting changes how many steps an answer takes, and nothing else.
 
+mod cost;
 mod drafters;
 mod policy;
 
