@@ -58,12 +58,18 @@ impl Shortlists {
         let last = listed.get(Shortlist::LEAST - 1).map_or(&[][..], |last| last.1);
         let floor = last.iter().copied().fold(f32::NEG_INFINITY, f32::max);
         listed.sort_unstable_by_key(|&(number, _)| number);
-        let (mut tokens, mut logits) = (Vec::new(), Vec::new());
+        let usual = 2 * Shortlist::LEAST;
+        let (mut tokens, mut logits) = (Vec::with_capacity(usual), Vec::with_capacity(usual));
         for (number, chunk) in listed {
-            for (token, &logit) in (number * CHUNK..self.vocabulary).zip(chunk) {
-                if logit >= floor {
-                    tokens.push(token as u32);
-                    logits.push(logit);
+            // Few reach the floor. Unlike a branch for each, a mask of them vectorises.
+            for (first, run) in (number * CHUNK..).step_by(32).zip(chunk.as_chunks::<32>().0) {
+                let mut mask = (0..32).fold(0, |mask, at| mask | u32::from(run[at] >= floor) << at);
+                while let at @ 0..32 = mask.trailing_zeros() as usize
+                    && first + at < self.vocabulary
+                {
+                    tokens.push((first + at) as u32);
+                    logits.push(run[at]);
+                    mask &= mask - 1;
                 }
             }
         }
