@@ -25,6 +25,7 @@ struct MatmulParams {
     Offset jobs;
     u32 most_rows;
     u32 all_rows;
+    u32 fewest_inputs;
 };
 
 struct MatmulJob {

@@ -151,7 +151,14 @@ impl Recorder {
             let jobs = Vec::from_iter(left.extract_if(.., alike).map(|matmul| self.job(&matmul)));
             let rows = jobs.iter().map(|job| job.rows);
             let (most_rows, all_rows) = (rows.clone().fold(0, u32::max), rows.sum());
-            let params = MatmulParams { operand, jobs: self.table(&jobs), most_rows, all_rows };
+            let fewest_inputs = jobs.iter().map(|job| job.inputs).fold(u32::MAX, u32::min);
+            let params = MatmulParams {
+                operand,
+                jobs: self.table(&jobs),
+                most_rows,
+                all_rows,
+                fewest_inputs,
+            };
             let kernel = match self.phase {
                 Phase::Prefill => Kernel::Gemm(format, params),
                 Phase::Decode => Kernel::Gemv(format, params),

@@ -103,6 +103,8 @@ shared_structs! {
         /// Of the largest job's matrix, and of all together.
         most_rows: u32,
         all_rows: u32,
+        /// Of any job.
+        fewest_inputs: u32,
     }
 
     /// One matmul among those of a dispatch.

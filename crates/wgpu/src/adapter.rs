@@ -17,6 +17,9 @@ pub struct Portable {
     pub(crate) raw: wgpu::Adapter,
     /// By default, all that the adapter can do.
     pub level: Level,
+    /// Whether decoded rows may share a pass over the weights. That takes shaders of their own, which a
+    /// driver's compiler is free to round differently.
+    pub(crate) batches: bool,
 }
 
 impl Portable {
@@ -31,7 +34,8 @@ impl Portable {
         note_caller();
         let found = block_on(INSTANCE.enumerate_adapters(native::BACKEND));
         let usable = found.into_iter().filter(|it| it.features().contains(Level::Plain.features()));
-        let mut all = Vec::from_iter(usable.map(|raw| Self { level: Level::of(&raw), raw }));
+        let mut all =
+            Vec::from_iter(usable.map(|raw| Self { level: Level::of(&raw), batches: true, raw }));
         all.sort_by_key(Self::kind);
         all
     }
@@ -64,7 +68,9 @@ impl Adapter for Portable {
     }
 
     fn fallback(&self) -> Option<Box<dyn Adapter>> {
-        Some(Box::new(Self { raw: self.raw.clone(), level: self.level.lower()? }))
+        let lower = self.level.lower()?;
+        let level = if self.batches { self.level } else { lower };
+        Some(Box::new(Self { raw: self.raw.clone(), level, batches: false }))
     }
 
     fn open(&self) -> Result<Arc<dyn Device>, DeviceError> {

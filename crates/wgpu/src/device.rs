@@ -68,7 +68,8 @@ impl Wgpu {
         } else {
             let side = matrix_side(&adapter.raw).filter(|_| adapter.level > Level::Subgroups);
             let lanes = probe::subgroup_size(&raw, &queue, side);
-            Tuning::new(info.backend, info.subgroup_min_size, lanes, side)
+            let tuning = Tuning::new(info.backend, info.subgroup_min_size, lanes, side);
+            Tuning { batches: tuning.batches && adapter.batches, ..tuning }
         };
         let mut device = Self {
             properties: Properties {
@@ -163,7 +164,7 @@ impl Wgpu {
             let compile = || kernels::compile(kernel, self.tuning, &self.raw, &layout.pipeline);
             pass.set_pipeline(
                 pipelines
-                    .entry((kernel.name(), kernel.shape(), geometry::rows(kernel)))
+                    .entry((kernel.name(), kernel.shape(), geometry::rows(kernel, self.tuning)))
                     .or_insert_with(compile),
             );
             let bind = || self.bind(&layout.data, &vec![buffer; layout.bindings]);

@@ -15,10 +15,8 @@ pub fn workgroups(
     tuning: Tuning,
 ) -> [u32; 3] {
     let [wide, high] = match kernel {
-        Kernel::Gemv(format, params) => {
-            return [y, x.div_ceil(gemv_rows(format, params, tuning)), z];
-        }
-        Kernel::Attention(..) => [1, rows(&kernel)],
+        Kernel::Gemv(format, params) => [gemv_rows(format, params, tuning), rows(&kernel, tuning)],
+        Kernel::Attention(..) => [1, rows(&kernel, tuning)],
         Kernel::Gemm(format, _) => match matrices(format, tuning) {
             Some(Matrices { side, .. }) => [8 * side, 4 * side],
             None => [64, 32],
@@ -38,10 +36,11 @@ pub fn workgroups(
     [x.div_ceil(wide), y.div_ceil(high), z]
 }
 
-/// The rows of a prompt that share a workgroup of attention, and so its loads. Decoded rows keep to the
-/// pipeline for one, since a compiler may round differently in another.
-pub fn rows(kernel: &Kernel) -> u32 {
-    match kernel {
+/// The rows of a batch that share a workgroup, and so its loads.
+pub fn rows(kernel: &Kernel, tuning: Tuning) -> u32 {
+    match *kernel {
+        Kernel::Gemv(format, params) => GemvShape::new(format, params, tuning).inputs,
+        // Decoded rows find each other's keys in the cache, and are no faster together.
         Kernel::Attention(heads, params) if params.consecutive != 0 => {
             (8 / heads.group() as u32).max(1)
         }
@@ -49,18 +48,36 @@ pub fn rows(kernel: &Kernel) -> u32 {
     }
 }
 
-/// The rows that a team multiplies together, and the runs of each that a thread loads at once. A run of
-/// floats is short, and a router has few rows.
-pub fn gemv_shape(format: Format) -> [u32; 2] {
-    if format.block() == 1 { [1, 6] } else { [2, 1] }
+pub struct GemvShape {
+    pub inputs: u32,
+    /// The octets of each that fit in shared memory.
+    pub pass: u32,
+    /// The rows that a team multiplies together, and the runs of each that a thread loads at once.
+    pub rows: u32,
+    pub turns: u32,
 }
 
-/// A workgroup stages its input once, so it takes several rounds if that leaves enough workgroups to
+impl GemvShape {
+    pub fn new(format: Format, params: MatmulParams, tuning: Tuning) -> Self {
+        let [inputs, pass, rows, turns] = match params.fewest_inputs {
+            // A run of floats is short, and a router has few rows.
+            _ if format.block() == 1 => [1, 512, 1, 6],
+            2 if tuning.batches => [2, 384, 4, 1],
+            3.. if tuning.batches => [4, 128, 4, 1],
+            _ => [1, 512, 2, 1],
+        };
+        Self { inputs, pass, rows, turns }
+    }
+}
+
+/// A workgroup that stages its inputs only once takes several rounds, if that leaves enough workgroups to
 /// fill a large card.
 fn gemv_rows(format: Format, params: MatmulParams, tuning: Tuning) -> u32 {
-    let team = if params.operand.columns <= SHORT_ROW { SMALL_TEAM } else { team(tuning) };
-    let round = tuning.threads / team * gemv_shape(format)[0];
-    round * (params.all_rows / round / 256).clamp(1, 8)
+    let (columns, shape) = (params.operand.columns, GemvShape::new(format, params, tuning));
+    let team = if columns <= SHORT_ROW { SMALL_TEAM } else { team(tuning) };
+    let round = tuning.threads / team * shape.rows;
+    let most = if columns <= 8 * shape.pass { 8 } else { 1 };
+    round * (params.all_rows / round / 256).clamp(1, most)
 }
 
 /// The adjacent threads that can sum their terms cheaply.

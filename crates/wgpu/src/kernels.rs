@@ -3,7 +3,7 @@
 use siskin_gpu::Kernel;
 use siskin_model::{Delta, DeltaHeads, Format, Grid, Heads, IQ4_VALUES, MXFP4_VALUES};
 
-use crate::geometry::{SHORT_ROW, SMALL_TEAM, gemv_shape, matrices, rows, team};
+use crate::geometry::{GemvShape, SHORT_ROW, SMALL_TEAM, matrices, rows, team};
 use crate::tuning::{Matrices, Tuning};
 use crate::unroll::unroll;
 
@@ -54,10 +54,12 @@ fn source(kernel: &Kernel, tuning: Tuning) -> String {
     let (mut threads, mut team) = (tuning.threads, team(tuning));
     let (prelude, body) = match *kernel {
         Kernel::Embed(format, _) => (decoder(format), shaders!("jobs", "embed")),
-        Kernel::Gemv(format, _) => {
-            let [rows, turns] = gemv_shape(format);
+        Kernel::Gemv(format, params) => {
+            let GemvShape { inputs, pass, rows, turns } = GemvShape::new(format, params, tuning);
+            let loads = inputs.max(2);
             let shape = format!(
-                "const ROWS = {rows}u; const TURNS = {turns}u;
+                "const INPUTS = {inputs}u; const PASS = {pass}u; const LOADS = {loads}u;
+                const ROWS = {rows}u; const TURNS = {turns}u;
                 const SHORT_ROW = {SHORT_ROW}u; const SMALL_TEAM = {SMALL_TEAM}u;\n"
             );
             (decoder(format) + &shape, shaders!("jobs", "operand", "gemv"))
@@ -76,7 +78,8 @@ fn source(kernel: &Kernel, tuning: Tuning) -> String {
         Kernel::Materialize(_) => (String::new(), shaders!("operand", "materialize")),
         Kernel::Rope(heads, _) => (shape(heads), shaders!("rows", "rope")),
         Kernel::Attention(heads, _) => {
-            let (rows, vectors) = (rows(kernel), rows(kernel) * heads.group() as u32);
+            let rows = rows(kernel, tuning);
+            let vectors = rows * heads.group() as u32;
             let counts = format!("const ROWS = {rows}u; const VECTORS = {vectors}u;\n");
             (counts + &shape(heads), shaders!("rows", "attention"))
         }
@@ -187,7 +190,7 @@ mod tests {
     use naga::TypeInner;
     use naga::back::msl;
     use naga::valid::{ValidationFlags, Validator};
-    use siskin_gpu::params::{AttentionParams, LAYOUTS};
+    use siskin_gpu::params::{AttentionParams, LAYOUTS, MatmulParams};
     use siskin_model::testing::formats;
 
     use super::*;
@@ -218,7 +221,10 @@ mod tests {
         ];
         for format in formats() {
             all.push(Kernel::Embed(format, zero()));
-            all.extend([Kernel::Gemv(format, zero()), Kernel::Gemm(format, zero())]);
+            all.push(Kernel::Gemm(format, zero()));
+            let gemv =
+                |fewest_inputs| Kernel::Gemv(format, MatmulParams { fewest_inputs, ..zero() });
+            all.extend([1, 2, 4].map(gemv));
         }
         let shapes = [(16, 8, 256), (16, 2, 512), (16, 2, 256), (32, 4, 128), (64, 8, 64)];
         for (query_heads, kv_heads, size) in shapes {

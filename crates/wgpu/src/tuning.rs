@@ -61,6 +61,8 @@ pub struct Tuning {
     /// The fewest lanes that a subgroup may have, if that is enough to be of use.
     pub subgroup: Option<u32>,
     pub matrices: Option<Matrices>,
+    /// Whether decoded rows share a pass over the weights.
+    pub batches: bool,
 }
 
 /// Cooperative matrices of f16. Their shader has eight subgroups, and must know their exact size.
@@ -71,7 +73,7 @@ pub struct Matrices {
 }
 
 impl Tuning {
-    pub const PLAIN: Self = Self { threads: 256, subgroup: None, matrices: None };
+    pub const PLAIN: Self = Self { threads: 256, subgroup: None, matrices: None, batches: false };
 
     /// `lanes` is the subgroup size that a pipeline was seen to have.
     ///
@@ -86,17 +88,16 @@ impl Tuning {
         let matrices = side
             .filter(|&side| (side..=4 * side).contains(&lanes))
             .map(|side| Matrices { side, lanes });
-        Self { threads: (8 * fewest).min(256), subgroup: Some(fewest), matrices }
+        Self { threads: (8 * fewest).min(256), subgroup: Some(fewest), matrices, batches: true }
     }
 
     pub fn describe(self) -> String {
-        match (self.subgroup, self.matrices) {
-            (None, _) => "plain shaders".into(),
-            (Some(lanes), None) => format!("subgroups of {lanes}"),
-            (Some(_), Some(Matrices { side, lanes })) => {
+        let Some(lanes) = self.subgroup else { return "plain shaders".into() };
+        let matrices =
+            self.matrices.map_or(format!("subgroups of {lanes}"), |Matrices { side, lanes }| {
                 format!("subgroups of {lanes} and {side}x{side} matrices")
-            }
-        }
+            });
+        matrices + if self.batches { "" } else { ", a token at a time" }
     }
 }
 

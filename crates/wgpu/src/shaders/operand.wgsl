@@ -1,7 +1,7 @@
 // The rows that a matrix multiplies, normed or gated as they are read.
 
-// Of the values that this thread has read.
-var<private> squares = 0.0;
+// Of the values that this thread has read, for each of up to four inputs.
+var<private> squares = vec4(0.0);
 
 fn operand_at(row: u32) -> u32 {
     return p.operand.start + row * p.operand.columns * select(2u, 1u, p.operand.up == 0);
@@ -23,20 +23,20 @@ fn load_operand(row: u32, column: u32) -> mat2x4<f32> {
 }
 
 // Those values, without a norm's own scale.
-fn operand_quad(loaded: mat2x4<f32>) -> vec4<f32> {
+fn operand_quad(loaded: mat2x4<f32>, input: u32) -> vec4<f32> {
     if p.operand.up != 0 {
         let alternate = p.operand.up == 1;
         let gates = select(loaded[0], vec4(loaded[0].xz, loaded[1].xz), alternate);
         return gated(gates, select(loaded[1], vec4(loaded[0].yw, loaded[1].yw), alternate));
     }
-    squares += dot(loaded[0], loaded[0]);
+    squares[input] += dot(loaded[0], loaded[0]);
     return select(loaded[0] * loaded[1], loaded[0], p.operand.norm == NONE);
 }
 
-// That scale, once the workgroup has read the whole row.
-fn operand_scale(thread: u32) -> f32 {
+// Those scales, once the workgroup has read the whole rows.
+fn operand_scales(thread: u32) -> vec4<f32> {
     if p.operand.norm == NONE {
-        return 1;
+        return vec4(1.0);
     }
-    return inverse_rms(thread, squares, p.operand.columns, p.operand.epsilon);
+    return inverseSqrt(workgroup_sums(thread, squares) / f32(p.operand.columns) + p.operand.epsilon);
 }

@@ -20,6 +20,7 @@ struct MatmulParams {
     jobs: Offset,
     most_rows: u32,
     all_rows: u32,
+    fewest_inputs: u32,
 }
 
 struct MatmulJob {

@@ -109,10 +109,16 @@ impl Block {
         let spec = Arc::new(model.spec.clone());
         let cpu = Cpu::new(spec.clone(), 1, Isa::available()[0]).map_err(Internal::public)?;
         let expected = logits(&model, Box::new(cpu))?;
-        let gpu = Box::new(Gpu::new(spec, device.clone(), false).map_err(Internal::public)?);
+        let gpu = || {
+            Gpu::new(spec.clone(), device.clone(), false).map(Box::new).map_err(Internal::public)
+        };
         let outcome = match self {
-            Self::Shortlist => shortlists_agree(&model, gpu, &expected),
-            _ => logits(&model, gpu).map(|actual| self.is_close(&actual, &expected)),
+            Self::Shortlist => shortlists_agree(&model, gpu()?, &expected),
+            _ => logits(&model, gpu()?).and_then(|actual| {
+                let has_batches = matches!(self, Self::Matmul(_));
+                Ok(self.is_close(&actual, &expected)
+                    && (!has_batches || batches_agree(&model, gpu()?)?))
+            }),
         };
         match outcome {
             // The engine takes logits that are not finite for a sign of damaged weights.
@@ -166,6 +172,16 @@ fn logits(model: &Synthetic, backend: Box<dyn AnyBackend>) -> Result<Vec<f32>> {
         logits.extend(trial.step(Phase::Decode, rows.len(), rows)?);
     }
     Ok(logits)
+}
+
+/// Whether a decoded row has the same bits however many share its step, as drafting promises.
+fn batches_agree(model: &Synthetic, backend: Box<dyn AnyBackend>) -> Result<bool> {
+    let mut trial = Trial::new(model, backend, 4)?;
+    let together = trial.step(Phase::Decode, 4, &[1, 2, 3])?.to_vec();
+    trial.rewind(1);
+    let mut apart = trial.step(Phase::Decode, 2, &[0, 1])?.to_vec();
+    apart.extend(trial.step(Phase::Decode, 1, &[0])?);
+    Ok(apart == together)
 }
 
 fn shortlists_agree(

@@ -2,7 +2,9 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use siskin_gpu::{Address, Buffer, DeviceError, Dispatch, Fence, HostPages, Region, Submission};
+use siskin_gpu::{
+    Address, Buffer, DeviceError, Dispatch, Fence, HostPages, Kernel, Region, Submission,
+};
 use siskin_model::synthetic::{F32, Synthetic};
 use siskin_model::{DeltaHeads, Format, Ggml, Heads};
 
@@ -10,7 +12,7 @@ use super::findings::FindingsFile;
 use super::*;
 use crate::Store;
 
-/// At each level of its kernels, it leaves out the dispatches of one.
+/// At each level of its kernels, it leaves out the dispatches of one. Or its "batches" round differently.
 #[derive(Clone)]
 struct Faulty {
     inner: Portable,
@@ -53,7 +55,14 @@ impl Adapter for Faulty {
 impl FaultyDevice {
     fn working(&self, submission: &Submission) -> Vec<Dispatch> {
         self.2.submissions.fetch_add(1, Ordering::Relaxed);
-        let all = submission.dispatches.iter().cloned();
+        let all = submission.dispatches.iter().cloned().map(|mut dispatch| {
+            if let Kernel::Gemv(_, params) = &mut dispatch.kernel
+                && self.2.broken[0] == "batches"
+            {
+                params.operand.epsilon += 1e-5 * params.fewest_inputs as f32;
+            }
+            dispatch
+        });
         all.filter(|dispatch| dispatch.kernel.name() != self.2.broken[0]).collect()
     }
 }
@@ -127,6 +136,17 @@ fn each_kernel_that_does_nothing_is_noticed() {
             assert!(!block.agrees_on(&Faulty::new(broken).open().unwrap()).unwrap(), "{broken:?}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU, or lavapipe"]
+fn batches_that_round_differently_are_noticed_and_are_the_first_to_go() {
+    let adapter = Faulty::new(&["batches"]);
+    assert!(!Q4.agrees_on(&adapter.open().unwrap()).unwrap());
+    let kernels = |adapter: &dyn Adapter| adapter.open().unwrap().properties().kernels.clone();
+    let plainer = adapter.inner.fallback().unwrap();
+    assert_eq!(kernels(&*plainer), kernels(&adapter.inner) + ", a token at a time");
+    assert!(Q4.agrees_on(&plainer.open().unwrap()).unwrap());
 }
 
 #[test]

@@ -50,6 +50,11 @@ impl Trial {
         Ok(self.runner.logits(rows).map_err(Internal::public)?)
     }
 
+    /// Takes back the last step's tokens from this position on.
+    pub fn rewind(&mut self, length: usize) {
+        self.runner.rewind(0, length);
+    }
+
     /// Of rows of the last step.
     pub fn shortlists(&mut self, rows: &[u32]) -> Result<Vec<Shortlist>> {
         self.runner.shortlists(rows).map_err(Internal::public)
