@@ -4,8 +4,10 @@ use siskin_engine::LOGIT_ROWS;
 
 /// What a row is taken to cost until that has been measured.
 const FIRST_ROW_COST: f64 = 0.4;
-/// One step that the system held up must not count for much.
 const HIGHEST_ROW_COST: f64 = 1.5;
+/// A step that takes this many times as long as expected counts only if the one before it did too. The
+/// system may have held it up, and would thus stop all drafting for a while.
+const SLOW: f64 = 1.3;
 /// The average of a row's cost rests on no more samples than this.
 const MOST_SAMPLES: f64 = 8.0;
 /// With each step that has no drafts, so many samples are forgotten, and a high cost drifts back by this
@@ -18,6 +20,7 @@ const EXCESS_RATE: f64 = 0.04;
 pub struct Cost {
     row: f64,
     samples: f64,
+    was_slow: bool,
     /// By a step's drafted rows, once such a one has run: what each costs beyond the average. Kernels take
     /// several rows at once, so one more may cost little, or much.
     excess: [Option<f64>; LOGIT_ROWS],
@@ -25,7 +28,7 @@ pub struct Cost {
 
 impl Default for Cost {
     fn default() -> Self {
-        Self { row: FIRST_ROW_COST, samples: 0.0, excess: [None; _] }
+        Self { row: FIRST_ROW_COST, samples: 0.0, was_slow: false, excess: [None; _] }
     }
 }
 
@@ -40,11 +43,16 @@ impl Cost {
     }
 
     pub fn record(&mut self, rows: usize, cost: f64) {
+        let is_slow = 1.0 + cost > SLOW * (1.0 + self.of(rows));
+        let was_slow = std::mem::replace(&mut self.was_slow, is_slow);
         let Some(excess) = &mut self.excess[rows] else {
             // A GPU takes longer over the first step of each size.
             self.excess[rows] = Some(0.0);
             return;
         };
+        if is_slow && !was_slow {
+            return;
+        }
         let error = (cost / rows as f64).clamp(0.01, HIGHEST_ROW_COST) - (self.row + *excess);
         self.samples = (self.samples + 1.0).min(MOST_SAMPLES - 1.0);
         // The estimate so far always counts as one.
@@ -56,5 +64,21 @@ impl Cost {
     pub fn age(&mut self) {
         self.samples = (self.samples - FORGOTTEN_SAMPLES).max(0.0);
         self.row += DRIFT_RATE * (FIRST_ROW_COST - self.row).min(0.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_slow_step_changes_nothing_but_two_do() {
+        let mut cost = Cost::default();
+        for sample in [0.4, 0.4, 3.0, 0.4, 3.0] {
+            cost.record(1, sample);
+            assert_eq!(cost.of(1), 0.4);
+        }
+        cost.record(1, 3.0);
+        assert!(cost.of(1) > 0.6);
     }
 }
