@@ -35,11 +35,11 @@ impl Case {
     }
 }
 
-/// An embedding and a dense MLP in each format.
+/// An embedding and a dense MLP in each format, with rows that take a lane several steps.
 pub fn each_format() -> impl Iterator<Item = Case> {
     formats().into_iter().map(|format| {
         let [hidden_size, intermediate_size] =
-            [136, 40].map(|least: usize| least.next_multiple_of(format.block()));
+            [520, 40].map(|least: usize| least.next_multiple_of(format.block()));
         let mut model = Synthetic::new(hidden_size, format);
         model.layer().dense = Some(model.dense(format, intermediate_size));
         Case::new(format!("{format:?}"), model)
