@@ -38,7 +38,7 @@ pub enum Routing {
     #[default]
     Exact,
     /// While decoding, an expert in memory wins over one on disk that nearly ties with it. That
-    /// reads less, but the answer is a little worse, and depends on the budget and on what ran before.
+    /// reads less, but the answer is worse, and depends on the budget and on what ran before.
     Cached,
 }
 
