@@ -92,12 +92,14 @@ impl Tuning {
     }
 
     pub fn describe(self) -> String {
-        let Some(lanes) = self.subgroup else { return "plain shaders".into() };
-        let matrices =
-            self.matrices.map_or(format!("subgroups of {lanes}"), |Matrices { side, lanes }| {
+        let abilities = match (self.subgroup, self.matrices) {
+            (None, _) => return "plain shaders".into(),
+            (Some(lanes), None) => format!("subgroups of {lanes}"),
+            (Some(_), Some(Matrices { side, lanes })) => {
                 format!("subgroups of {lanes} and {side}x{side} matrices")
-            });
-        matrices + if self.batches { "" } else { ", a token at a time" }
+            }
+        };
+        abilities + if self.batches { "" } else { ", a token at a time" }
     }
 }
 

@@ -26,9 +26,13 @@ fn workgroup_sums(thread: u32, terms: vec4<f32>) -> vec4<f32> {
     return sums;
 }
 
-// What an RMS norm scales by, given each thread's sum of squares.
+// What RMS norms scale four rows by, given each thread's sums of squares.
+fn inverse_rms4(thread: u32, squares: vec4<f32>, count: u32, epsilon: f32) -> vec4<f32> {
+    return inverseSqrt(workgroup_sums(thread, squares) / f32(count) + epsilon);
+}
+
 fn inverse_rms(thread: u32, squares: f32, count: u32, epsilon: f32) -> f32 {
-    return inverseSqrt(workgroup_sums(thread, vec4(squares, 0, 0, 0)).x / f32(count) + epsilon);
+    return inverse_rms4(thread, vec4(squares, 0, 0, 0), count, epsilon).x;
 }
 
 // Unlike `min`, this keeps a NaN, which is how the engine learns of damaged weights.

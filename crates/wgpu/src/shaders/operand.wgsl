@@ -38,5 +38,5 @@ fn operand_scales(thread: u32) -> vec4<f32> {
     if p.operand.norm == NONE {
         return vec4(1.0);
     }
-    return inverseSqrt(workgroup_sums(thread, squares) / f32(p.operand.columns) + p.operand.epsilon);
+    return inverse_rms4(thread, squares, p.operand.columns, p.operand.epsilon);
 }

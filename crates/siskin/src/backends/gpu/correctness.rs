@@ -18,8 +18,8 @@ use crate::{ErrorKind, Result};
 /// More than one tile of the KV cache, and of a matmul's inputs.
 const PROMPT_TOKENS: usize = 70;
 const COMPARED_ROWS: [u32; 8] = [0, 7, 16, 31, 33, 50, 64, 69];
-/// One alone, and then some together, as drafts are.
-const DECODED_TOKENS: usize = 4;
+/// The rows of each decoded step: one alone, and then some together, as drafts are.
+const DECODED_STEPS: [&[u32]; 2] = [&[0], &[0, 1, 2]];
 /// So large that a shortlist leaves most of it out.
 const WIDE_VOCABULARY: usize = 20_000;
 /// The most that a row of logits may differ, as a share of its length. With quantized weights,
@@ -112,13 +112,11 @@ impl Block {
         let gpu = || {
             Gpu::new(spec.clone(), device.clone(), false).map(Box::new).map_err(Internal::public)
         };
+        let is_close = || Ok(self.is_close(&logits(&model, gpu()?)?, &expected));
         let outcome = match self {
             Self::Shortlist => shortlists_agree(&model, gpu()?, &expected),
-            _ => logits(&model, gpu()?).and_then(|actual| {
-                let has_batches = matches!(self, Self::Matmul(_));
-                Ok(self.is_close(&actual, &expected)
-                    && (!has_batches || batches_agree(&model, gpu()?)?))
-            }),
+            Self::Matmul(_) => is_close().and_then(|it| Ok(it && batches_agree(&model, gpu()?)?)),
+            _ => is_close(),
         };
         match outcome {
             // The engine takes logits that are not finite for a sign of damaged weights.
@@ -166,9 +164,9 @@ impl Block {
 }
 
 fn logits(model: &Synthetic, backend: Box<dyn AnyBackend>) -> Result<Vec<f32>> {
-    let mut trial = Trial::new(model, backend, PROMPT_TOKENS + DECODED_TOKENS)?;
+    let mut trial = Trial::new(model, backend, PROMPT_TOKENS + DECODED_STEPS.concat().len())?;
     let mut logits = trial.step(Phase::Prefill, PROMPT_TOKENS, &COMPARED_ROWS)?.to_vec();
-    for rows in [&[0][..], &[0, 1, 2]] {
+    for rows in DECODED_STEPS {
         logits.extend(trial.step(Phase::Decode, rows.len(), rows)?);
     }
     Ok(logits)
